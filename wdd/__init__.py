@@ -1,0 +1,50 @@
+"""See what weight decay really does in a training run."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from wdd import callbacks
+    from wdd.decay.convert import convert_weight_decay
+    from wdd.decay.rules import PowerRule, Rule, Step
+    from wdd.models.resnet import resnet18
+    from wdd.optim import SGD, Adam, decay_groups
+    from wdd.runs.tables import load_runs
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "PowerRule",
+    "Rule",
+    "Step",
+    "callbacks",
+    "convert_weight_decay",
+    "decay_groups",
+    "load_runs",
+    "resnet18",
+]
+
+# Names load on first use, so that `wdd explain` and `wdd --help` never import torch.
+_HOMES = {
+    "Adam": "optim",
+    "SGD": "optim",
+    "decay_groups": "optim",
+    "PowerRule": "decay.rules",
+    "Rule": "decay.rules",
+    "Step": "decay.rules",
+    "convert_weight_decay": "decay.convert",
+    "load_runs": "runs.tables",
+    "resnet18": "models.resnet",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "callbacks":
+        return import_module("wdd.callbacks")
+    if name in _HOMES:
+        return getattr(import_module(f"wdd.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'wdd' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
