@@ -1,0 +1,1 @@
+"""The arithmetic of weight decay: rules, schedules, conversion and forecast. Nothing here imports torch."""

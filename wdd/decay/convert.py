@@ -1,0 +1,33 @@
+"""The λ that gives the same decay under another rule."""
+
+import math
+
+from wdd.decay.rules import Rule, Step, as_rule
+from wdd.errors import require
+
+
+def convert_weight_decay(weight_decay: float, *, source: str | Rule, target: str | Rule, lr: float) -> float:
+    """The λ at which `target` has the d that `source` has at the peak learning rate (s = 1).
+
+    >>> convert_weight_decay(0.01, source="decoupled", target="independent", lr=1e-3)
+    1e-05
+
+    Raises:
+        ValueError: For `l2` and `scheduled`, whose decay depends on the gradients, and for a target whose
+            d is not proportional to λ.
+    """
+    require(0 <= weight_decay < math.inf, f"weight_decay must be finite and at least 0, not {weight_decay}")
+    require(0 < lr < math.inf, f"lr must be finite and above 0, not {lr}")
+    source, target = as_rule(source), as_rule(target)
+    for rule in (source, target):
+        require(
+            not (rule.in_gradient or rule.needs_second_moment),
+            f"no λ matches the {rule.name} rule exactly: what it removes depends on the gradients",
+        )
+    shrink = source.per_step(Step(weight_decay, lr, lr))
+    per_unit = target.per_step(Step(1.0, lr, lr))
+    require(
+        per_unit > 0 and math.isclose(target.per_step(Step(shrink / per_unit, lr, lr)), shrink),
+        f"cannot convert to the {target.name} rule: its d is not proportional to λ",
+    )
+    return shrink / per_unit

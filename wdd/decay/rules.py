@@ -1,0 +1,188 @@
+"""The decay rules. One step is θ ← θ − d·θ − lr·u, and a rule says what d is."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from wdd.errors import InputError, require
+
+
+class Step(NamedTuple):
+    """What a rule may depend on at one step of one parameter group.
+
+    Attributes:
+        weight_decay: λ.
+        peak_lr: α, the group's peak learning rate.
+        lr: α·s, the learning rate of this step.
+        second_moment: mean(v̂), for a rule that sets `needs_second_moment`. On a GPU it is a tensor, so
+            keep to arithmetic operators.
+    """
+
+    weight_decay: float
+    peak_lr: float
+    lr: float
+    second_moment: Any = None
+
+    @property
+    def multiplier(self) -> float:
+        """s, the schedule multiplier."""
+        if self.lr == self.peak_lr:
+            return 1.0
+        if self.peak_lr == 0:
+            raise InputError("this decay rule needs a peak learning rate: build the optimizer with lr > 0")
+        return self.lr / self.peak_lr
+
+
+class Rule(ABC):
+    """A decay rule. Subclass it and write `per_step` to try an idea with every tool in wdd.
+
+    >>> class Root(Rule):
+    ...     def per_step(self, step):
+    ...         return step.weight_decay * step.peak_lr * step.multiplier**0.5
+    >>> Root().effective(Step(weight_decay=0.1, peak_lr=1.0, lr=0.25))
+    0.2
+
+    Attributes:
+        in_gradient: λθ joins the gradient, and there is no d.
+        needs_second_moment: `per_step` reads `Step.second_moment`, which only Adam has.
+    """
+
+    in_gradient = False
+    needs_second_moment = False
+
+    @abstractmethod
+    def per_step(self, step: Step) -> float:
+        """d, the share of each weight that this step removes."""
+
+    def effective(self, step: Step) -> float:
+        """Λ = d/lr, the L2 coefficient that gradient descent would need for the same step."""
+        shrink = self.per_step(step)
+        if step.lr == 0:
+            return math.inf if shrink else math.nan
+        return shrink / step.lr
+
+    @property
+    def name(self) -> str:
+        return next((name for name, rule in RULES.items() if rule == self), type(self).__name__)
+
+    @property
+    def equation(self) -> str:
+        return f"d = {type(self).__name__}.per_step(λ, α, lr)"
+
+
+class L2(Rule):
+    """Classic L2 regularisation, as in `torch.optim.Adam` and `torch.optim.SGD`."""
+
+    in_gradient = True
+    equation = "g ← g + λ·θ"
+
+    def per_step(self, step: Step) -> float:
+        return 0.0
+
+    def effective(self, step: Step) -> float:
+        return step.weight_decay
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+
+@dataclass(frozen=True)
+class PowerRule(Rule):
+    """The family d = λ·αᵃ·sᵏ.
+
+    >>> PowerRule(lr_power=1, schedule_power=0).name
+    'fixed'
+
+    Args:
+        lr_power: a, the power of the peak learning rate.
+        schedule_power: k, the power of the schedule multiplier.
+    """
+
+    lr_power: float
+    schedule_power: float
+
+    def __post_init__(self) -> None:
+        require(
+            0 <= self.lr_power < math.inf and 0 <= self.schedule_power < math.inf,
+            f"the powers of a decay rule must be finite and at least 0, not {self}",
+        )
+
+    def per_step(self, step: Step) -> float:
+        return self._scaled(step, self.lr_power, self.schedule_power)
+
+    def effective(self, step: Step) -> float:
+        # Lowering both powers, rather than dividing by lr, keeps the limit at lr = 0.
+        try:
+            return self._scaled(step, self.lr_power - 1, self.schedule_power - 1)
+        except ZeroDivisionError:
+            return math.inf if step.weight_decay else 0.0
+
+    @staticmethod
+    def _scaled(step: Step, lr_power: float, schedule_power: float) -> float:
+        if lr_power == schedule_power:  # needs no peak, which may be 0
+            return step.weight_decay * step.lr**lr_power
+        return step.weight_decay * step.peak_lr**lr_power * step.multiplier**schedule_power
+
+    @property
+    def equation(self) -> str:
+        powers = {"α": self.lr_power, "s": self.schedule_power}
+        factors = [
+            base + {1: "", 2: "²"}.get(power, f"^{power:g}") for base, power in powers.items() if power
+        ]  # type: ignore[call-overload]
+        return "d = " + "·".join([*factors, "λ"])
+
+
+@dataclass(frozen=True)
+class Scheduled(Rule):
+    """AdamS (Xie et al. 2023): decoupled decay over the root of the mean second moment."""
+
+    needs_second_moment = True
+    equation = "d = α·s·λ/√mean(v̂)"
+
+    def per_step(self, step: Step) -> float:
+        return step.lr * self.effective(step)
+
+    def effective(self, step: Step) -> float:
+        return step.weight_decay / step.second_moment**0.5
+
+
+RULES: dict[str, Rule] = {
+    "l2": L2(),
+    "decoupled": PowerRule(1, 1),
+    "fixed": PowerRule(1, 0),
+    "absolute": PowerRule(0, 0),
+    "independent": PowerRule(0, 1),
+    "corrected": PowerRule(1, 2),
+    "scheduled": Scheduled(),
+}
+
+
+def as_rule(decay: str | Rule) -> Rule:
+    """The rule that a `decay=` argument stands for."""
+    if isinstance(decay, Rule):
+        return decay
+    if not isinstance(decay, str) or decay not in RULES:
+        raise InputError(f"decay must be one of {', '.join(RULES)}, or a wdd.Rule, not {decay!r}")
+    return RULES[decay]
+
+
+class DecayTooStrongError(InputError):
+    """A step would erase the weights or flip their signs."""
+
+
+def checked_per_step(rule: Rule, step: Step) -> float:
+    """d for this step, refused unless it is at least 0 and under 1."""
+    try:
+        shrink = rule.per_step(step)
+    except ZeroDivisionError:
+        shrink = math.inf
+    if not 0 <= shrink < 1:
+        raise DecayTooStrongError(
+            f"weight_decay {step.weight_decay:g} at lr {step.lr:g} gives d = {shrink:g} under the "
+            f"{rule.name} rule ({rule.equation}); d is the share removed in one step, so 0 ≤ d < 1"
+        )
+    return shrink

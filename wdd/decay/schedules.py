@@ -1,0 +1,92 @@
+"""The schedule multiplier s, as a pure function of the step."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from wdd.errors import require
+
+_SHAPE_OF_OPTION = {
+    "restart_epochs": "cosine",
+    "restart_growth": "cosine",
+    "drop_epochs": "step",
+    "drop_factor": "step",
+}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Learning-rate schedule. Its length is the run's.
+
+    >>> Schedule().multiplier(step=4900, steps_per_epoch=98, total_steps=9800)
+    0.5
+
+    Args:
+        shape: cosine, step (a drop every `drop_epochs`) or constant.
+        interval: Whether the cosine moves once an epoch, as in the paper, or at every step.
+        warmup_epochs: Rise linearly, step by step, for this long. A cosine starts afterwards.
+        floor: The lowest multiplier, as a share of the peak learning rate.
+        restart_epochs: Restart the cosine after this many epochs.
+        restart_growth: Make each cosine this many times as long as the one before.
+        drop_epochs: Epochs between the drops of the step shape.
+        drop_factor: What each drop multiplies the learning rate by.
+    """
+
+    shape: Literal["cosine", "step", "constant"] = "cosine"
+    interval: Literal["epoch", "step"] = "epoch"
+    warmup_epochs: float = 0.0
+    floor: float = 0.0
+    restart_epochs: float | None = None
+    restart_growth: float = 1.0
+    drop_epochs: float | None = None
+    drop_factor: float = 0.1
+
+    def __post_init__(self) -> None:
+        limits = {
+            "shape": (self.shape in ("cosine", "step", "constant"), "cosine, step or constant"),
+            "interval": (self.interval in ("epoch", "step"), "epoch or step"),
+            "warmup_epochs": (0 <= self.warmup_epochs < math.inf, "at least 0"),
+            "floor": (0 <= self.floor <= 1, "between 0 and 1"),
+            "restart_epochs": (self.restart_epochs is None or 0 < self.restart_epochs < math.inf, "above 0"),
+            "restart_growth": (1 <= self.restart_growth < math.inf, "at least 1"),
+            "drop_epochs": (self.drop_epochs is None or 0 < self.drop_epochs < math.inf, "above 0"),
+            "drop_factor": (0 < self.drop_factor <= 1, "above 0 and at most 1"),
+        }
+        for option, (valid, limit) in limits.items():
+            require(valid, f"--schedule.{option} must be {limit}, not {getattr(self, option)!r}")
+        for option, shape in _SHAPE_OF_OPTION.items():
+            require(
+                self.shape == shape or getattr(self, option) == getattr(Schedule, option),
+                f"--schedule.{option} needs --schedule.shape {shape}, not {self.shape}",
+            )
+        require(
+            self.shape != "step" or self.drop_epochs, "--schedule.shape step needs --schedule.drop_epochs"
+        )
+        require(
+            self.restart_epochs or self.restart_growth == 1,
+            "--schedule.restart_growth needs --schedule.restart_epochs",
+        )
+
+    def multiplier(self, step: int, steps_per_epoch: int, total_steps: int) -> float:
+        """s for the step with this zero-based index. Past the end, a cosine stays at its floor."""
+        warmup_steps = math.ceil(round(self.warmup_epochs * steps_per_epoch, 9))
+        if step < warmup_steps:
+            return (step + 1) / warmup_steps
+        if self.shape == "constant":
+            return 1.0
+        if self.drop_epochs:
+            return max(self.floor, self.drop_factor ** (step // (self.drop_epochs * steps_per_epoch)))
+        if self.interval == "epoch" and step < total_steps:
+            step -= step % steps_per_epoch
+        progress = self._cosine_progress(
+            max(0, step - warmup_steps), total_steps - warmup_steps, steps_per_epoch
+        )
+        return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * progress)) / 2
+
+    def _cosine_progress(self, elapsed: float, length: float, steps_per_epoch: int) -> float:
+        if not self.restart_epochs:
+            return elapsed / length if elapsed < length else 1.0
+        cycle = self.restart_epochs * steps_per_epoch
+        while self.restart_growth > 1 and elapsed >= cycle:
+            elapsed, cycle = elapsed - cycle, cycle * self.restart_growth
+        return elapsed % cycle / cycle

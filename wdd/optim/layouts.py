@@ -1,0 +1,42 @@
+"""torch's fused kernels walk raw memory, so every tensor must be laid out as its parameter is."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from wdd.optim.base import Bucket
+
+
+@contextmanager
+def aligned(bucket: Bucket, keys: tuple[str, ...]) -> Iterator[list[list[Tensor]]]:
+    """Yield the parameters, gradients and the states under `keys`: dense, real and in matching layouts."""
+    params, grads = list(bucket.params), list(bucket.grads)
+    columns = [bucket.column(key) for key in keys]
+    copies = []
+    for index, param in enumerate(params):
+        strides = param.stride()
+        if not (param.is_contiguous() or _is_dense(param)):
+            params[index] = param.clone()
+            copies.append((param, params[index]))
+            strides = params[index].stride()
+        if grads[index].stride() != strides:
+            grads[index] = torch.empty_like(params[index]).copy_(grads[index])
+        for key, column in zip(keys, columns, strict=False):
+            if column[index].stride() != strides:
+                column[index] = bucket.states[index][key] = torch.empty_like(params[index]).copy_(
+                    column[index]
+                )
+    tensors = [params, grads, *columns]
+    if params[0].is_complex():
+        tensors = [[torch.view_as_real(tensor.resolve_conj()) for tensor in column] for column in tensors]
+    yield tensors
+    for param, updated in copies:
+        param.copy_(updated)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    if tensor.is_contiguous(memory_format=torch.channels_last):
+        return True
+    return torch.empty_like(tensor, device="meta").stride() == tensor.stride()

@@ -1,0 +1,43 @@
+"""mean(v̂) after a step's moment update, found before it, so that the fused kernel can do the step."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wdd.decay.rules import as_rule
+from wdd.optim.base import Bucket, Group
+from wdd.optim.norms import sums, sums_of_squares
+
+
+def next_second_moment(groups: list[Group], buckets: list[list[Bucket]]) -> Any:
+    """The mean over every element that has a gradient: a tensor on CUDA, which is not waited for."""
+    totals = [_total(group, bucket) for group, its in zip(groups, buckets, strict=True) for bucket in its]
+    elements = sum(param.numel() for its in buckets for bucket in its for param in bucket.params)
+    if totals[0].is_cuda:
+        return torch.stack([total.to(totals[0].device, torch.float64) for total in totals]).sum() / elements
+    return sum(total.item() for total in totals) / elements
+
+
+def _total(group: Group, bucket: Bucket) -> Tensor:
+    beta = float(group["betas"][1])
+    grads = bucket.grads
+    if as_rule(group["decay"]).in_gradient:
+        grads = list(torch._foreach_add(grads, bucket.params, alpha=float(group["weight_decay"])))
+    grads, squares = _real(grads), _real(bucket.column("exp_avg_sq"))
+    if group["amsgrad"]:
+        updated = torch._foreach_mul(squares, beta)
+        torch._foreach_addcmul_(updated, grads, grads, value=1 - beta)
+        torch._foreach_maximum_(updated, _real(bucket.column("max_exp_avg_sq")))
+        totals = sums(list(updated))
+    else:
+        totals = torch.lerp(sums(squares), sums_of_squares(grads), 1 - beta)
+    # 1 − β^t, without the cancellation that float32 would suffer at small t.
+    log_beta = math.log(beta) if beta else -math.inf
+    corrections = torch.expm1((torch.stack(bucket.column("step")).to(totals.dtype) + 1) * log_beta)
+    return -(totals / corrections).sum()
+
+
+def _real(tensors: list[Tensor]) -> list[Tensor]:
+    return [torch.view_as_real(t.resolve_conj()) for t in tensors] if tensors[0].is_complex() else tensors

@@ -1,0 +1,159 @@
+"""The files of one run."""
+
+import csv
+import dataclasses
+import io
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from filelock import BaseFileLock, FileLock
+
+from wdd.atomic import replacing
+from wdd.errors import InputError, require
+
+FORMAT = 1
+RESULT_FILE = "result.json"
+PLAN_FILE = "sweep.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """`result.json`. Errors are fractions, and None for a diverged run."""
+
+    format: int = FORMAT
+    status: Literal["finished", "diverged"]
+    name: str
+    identity: str
+    final_test_error: float | None
+    lowest_test_error: float | None
+    final_val_error: float | None = None
+    diverged_step: int | None = None
+    steps: int
+    steps_per_epoch: int
+    decay_kept: float | None
+    seconds: float
+    device: str
+    precision: str
+    data_source: str
+    data_fingerprint: str
+    versions: dict[str, str]
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """A folder that holds one run. Whoever writes to it holds its `lock`."""
+
+    path: Path
+
+    @classmethod
+    def create(cls, parent: Path) -> "RunFolder":
+        """A new `version_N` under `parent`, which no other process can be given too."""
+        parent.mkdir(parents=True, exist_ok=True)
+        taken = [int(path.name[8:]) for path in parent.glob("version_*") if path.name[8:].isdecimal()]
+        for number in count(max(taken, default=-1) + 1):
+            try:
+                (path := parent / f"version_{number}").mkdir()
+            except FileExistsError:
+                continue
+            break
+        return cls(path)
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoints" / "last.ckpt"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
+    def has_ended(self) -> bool:
+        return (self.path / RESULT_FILE).exists()
+
+    def lock(self) -> BaseFileLock:
+        """Raises `filelock.Timeout` at once if another process has the run. A killed holder frees it."""
+        return FileLock(self.path / ".lock", timeout=0, is_singleton=True)
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        _write(self.config, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+
+    def write_metrics(self, rows: Sequence[Mapping[str, float]]) -> None:
+        """One row an epoch, with `epoch`, `step` and a column for each logged tag."""
+        table = io.StringIO()
+        writer = csv.DictWriter(table, list({tag: None for row in rows for tag in row}) or ["epoch", "step"])
+        writer.writeheader()
+        writer.writerows(rows)
+        _write(self.metrics, table.getvalue())
+
+    def write_result(self, result: Result) -> None:
+        _write(self.path / RESULT_FILE, json.dumps(dataclasses.asdict(result), indent=2, allow_nan=False))
+
+    def read_result(self) -> Result:
+        try:
+            return Result(**_read(self.path / RESULT_FILE))
+        except TypeError as error:
+            raise InputError(f"{self.path / RESULT_FILE} is not a wdd result: {error}") from None
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    """A run that a sweep means to do, in `folder` under the sweep's own."""
+
+    folder: str
+    name: str
+    settings: dict[str, Any]
+
+
+def write_plan(sweep_dir: Path, precision: str, runs: Iterable[PlannedRun]) -> None:
+    """Record a sweep's precision, which it keeps for good, and the runs of its latest launch."""
+    plan = {"format": FORMAT, "precision": precision, "runs": [vars(run) for run in runs]}
+    with FileLock(sweep_dir / ".lock"):
+        _write(sweep_dir / PLAN_FILE, json.dumps(plan))
+
+
+def read_plan(sweep_dir: Path) -> tuple[str | None, list[PlannedRun]]:
+    """The precision and runs of the sweep in `sweep_dir`, or None and no runs if none has started."""
+    if not (sweep_dir / PLAN_FILE).exists():
+        return None, []
+    plan = _read(sweep_dir / PLAN_FILE)
+    return plan["precision"], [PlannedRun(**run) for run in plan["runs"]]
+
+
+def folder_name(text: str) -> str:
+    """`text`, made safe as one component of a path.
+
+    >>> folder_name("../<b>=1+1")
+    '_b_=1+1'
+    """
+    return re.sub(r"[^\w.,=+-]+", "_", text).strip(".")[:60] or "run"
+
+
+def require_readable(format_version: object, path: Path) -> None:
+    """Refuse a file that this release cannot be sure to understand."""
+    require(isinstance(format_version, int), f"{path} was not written by wdd")
+    require(format_version == FORMAT, f"{path} has format {format_version}, from a newer wdd: upgrade wdd")
+
+
+def _write(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    require_readable(content.get("format") if isinstance(content, dict) else None, path)
+    return content

@@ -1,0 +1,1 @@
+"""Config files and dotted flags, read without torch."""

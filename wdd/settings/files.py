@@ -1,0 +1,72 @@
+"""Finding and reading YAML files."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from wdd.errors import InputError, require
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the configs inside the package, a clone beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML that refuses a repeated key, and reads numbers in decimal: 1e-3 and 010 too."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
+        digits = node.value.replace("_", "")
+        return int(digits) if re.fullmatch(r"[-+]?\d+", digits) else node.value
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def parse_yaml(text: str, origin: object) -> Any:
+    """The value of some YAML text. A mistake is reported with `origin` and the line."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = (
+            "YAML does not allow tabs here: use spaces" if "'\\t'" in str(error.problem) else error.problem
+        )
+        raise InputError(f"{origin}{line}: {cause}") from None
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{origin}: {error.reason}; save it as UTF-8 text") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a YAML file."""
+    try:
+        content = parse_yaml(path.read_text(encoding="utf-8-sig"), path)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    require(isinstance(content, dict), f"{path} must hold `key: value` lines")
+    return content
+
+
+def find_file(name: str, *, beside: Path = Path(), shipped: Path = SHIPPED) -> Path:
+    """The file `name` relative to `beside` or, where there is none, the shipped file of that name."""
+    for path in (beside / Path(name).expanduser(), shipped / name, shipped / f"{name}.yaml"):
+        if path.exists() and not path.is_dir():
+            return path
+    names = ", ".join(sorted(path.name for path in shipped.glob("*.yaml")))
+    raise InputError(f"{name}: no such file. Shipped with wdd: {names}")
