@@ -1,0 +1,13 @@
+# The paper's Eq. 1: decay stays fixed while the learning rate falls, so its effective factor explodes.
+optimizer:
+  class_path: wdd.Adam
+  init_args:
+    lr: 1e-3
+    betas: [0.9, 0.999]
+    weight_decay: 1e-2
+    decay: fixed
+data:
+  source: cifar10
+  batch_size: 512
+trainer:
+  max_epochs: 100
