@@ -21,7 +21,7 @@ def convert_weight_decay(weight_decay: float, *, source: str | Rule, target: str
     source, target = as_rule(source), as_rule(target)
     for rule in (source, target):
         require(
-            not (rule.in_gradient or rule.needs_second_moment),
+            rule.has_closed_form,
             f"no λ matches the {rule.name} rule exactly: what it removes depends on the gradients",
         )
     shrink = source.per_step(Step(weight_decay, lr, lr))

@@ -63,6 +63,11 @@ class Rule(ABC):
         return shrink / step.lr
 
     @property
+    def has_closed_form(self) -> bool:
+        """Whether the settings alone say what a step removes."""
+        return not (self.in_gradient or self.needs_second_moment)
+
+    @property
     def name(self) -> str:
         return next((name for name, rule in RULES.items() if rule == self), type(self).__name__)
 

@@ -1,6 +1,8 @@
 """The schedule multiplier s, as a pure function of the step."""
 
 import math
+from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -69,24 +71,51 @@ class Schedule:
 
     def multiplier(self, step: int, steps_per_epoch: int, total_steps: int) -> float:
         """s for the step with this zero-based index. Past the end, a cosine stays at its floor."""
-        warmup_steps = math.ceil(round(self.warmup_epochs * steps_per_epoch, 9))
+        return self._locate(step, steps_per_epoch, total_steps)[1]
+
+    def stretches(self, steps_per_epoch: int, total_steps: int) -> Iterator[range]:
+        """The run, cut after the warm-up and at each restart. Within a stretch s moves one way only.
+
+        >>> list(Schedule(warmup_epochs=1, restart_epochs=2).stretches(steps_per_epoch=10, total_steps=45))
+        [range(0, 10), range(10, 30), range(30, 45)]
+        """
+
+        def cycle(step: int) -> float:
+            return self._locate(step, steps_per_epoch, total_steps)[0]
+
+        start = 0
+        while start < total_steps:
+            stop = bisect_right(range(total_steps), cycle(start), lo=start, key=cycle)
+            yield range(start, stop)
+            start = stop
+
+    def _locate(self, step: int, steps_per_epoch: int, total_steps: int) -> tuple[float, float]:
+        """The restarts so far (−1 during the warm-up), and s."""
+        warmup_steps = math.ceil(_in_steps(self.warmup_epochs, steps_per_epoch))
         if step < warmup_steps:
-            return (step + 1) / warmup_steps
+            return -1, (step + 1) / warmup_steps
         if self.shape == "constant":
-            return 1.0
+            return 0, 1.0
         if self.drop_epochs:
-            return max(self.floor, self.drop_factor ** (step // (self.drop_epochs * steps_per_epoch)))
+            drops = step // _in_steps(self.drop_epochs, steps_per_epoch)
+            return 0, max(self.floor, self.drop_factor**drops)
         if self.interval == "epoch" and step < total_steps:
             step -= step % steps_per_epoch
-        progress = self._cosine_progress(
+        restarts, progress = self._cosine_progress(
             max(0, step - warmup_steps), total_steps - warmup_steps, steps_per_epoch
         )
-        return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * progress)) / 2
+        return restarts, self.floor + (1 - self.floor) * (1 + math.cos(math.pi * progress)) / 2
 
-    def _cosine_progress(self, elapsed: float, length: float, steps_per_epoch: int) -> float:
+    def _cosine_progress(self, elapsed: float, length: float, steps_per_epoch: int) -> tuple[float, float]:
         if not self.restart_epochs:
-            return elapsed / length if elapsed < length else 1.0
-        cycle = self.restart_epochs * steps_per_epoch
+            return 0, elapsed / length if elapsed < length else 1.0
+        restarts, cycle = 0, _in_steps(self.restart_epochs, steps_per_epoch)
         while self.restart_growth > 1 and elapsed >= cycle:
-            elapsed, cycle = elapsed - cycle, cycle * self.restart_growth
-        return elapsed % cycle / cycle
+            restarts, elapsed, cycle = restarts + 1, elapsed - cycle, cycle * self.restart_growth
+        return restarts + elapsed // cycle, elapsed % cycle / cycle
+
+
+def _in_steps(epochs: float, steps_per_epoch: int) -> float:
+    """1.1 epochs of 100 steps are 110 steps, although the product is a hair above."""
+    steps = epochs * steps_per_epoch
+    return round(steps) if math.isclose(steps, round(steps)) else steps
