@@ -1,0 +1,68 @@
+"""Work out what `--data.source` names. Finding a source only lists files, and imports no decoder."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from wdd.data.sources import cifar, folders, idx, named, parquet
+from wdd.data.sources.source import Source, visible
+from wdd.errors import InputError, require
+
+__all__ = ["Source", "find_source"]
+
+# Deep enough for the Hugging Face cache's snapshots/HASH/plain_text/.
+_SEARCH_DEPTH = 3
+_SEARCH_FOLDERS = 200
+_FINDERS = (cifar.find, idx.find, parquet.find, folders.find)
+
+
+def find_source(name: str, downloads: Path) -> Source:
+    """A known name wins over a folder of that name, which is reached as ./NAME."""
+    if name in named.NAMES:
+        return Source(name, [], partial(named.read, name, downloads))
+    try:
+        return _find_local(name)
+    except OSError as error:
+        raise InputError(f"--data.source {name}: cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _find_local(name: str) -> Source:
+    path = Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111 (Path's raises on ~unknown)
+    require(
+        path.exists(),
+        f"--data.source {name} is neither a folder nor one of {', '.join(named.NAMES)}.",
+    )
+    if path.name in cifar.ARCHIVES:
+        return cifar.from_archive(path)
+    require(path.is_dir(), f"--data.source {name} is a file. Give the folder that holds both splits.")
+    found = list(_search(path))
+    require(
+        found,
+        f"--data.source {name} holds no data set. It needs one of:\n"
+        "  Parquet files named train-*.parquet and test-*.parquet\n"
+        "  images in train/CLASS/ and test/CLASS/\n"
+        "  torchvision's files for CIFAR-10, CIFAR-100 or (Fashion-)MNIST",
+    )
+    names = [f"--data.source {name} holds several data sets. Give one of:", *(one.name for one in found)]
+    require(len(found) == 1, "\n  ".join(names))
+    return found[0]
+
+
+def _search(root: Path) -> Iterator[Source]:
+    """The data set in `root`, or else those in the folders below it."""
+    pending = [(root, 0)]
+    # The loop also visits the folders that it appends.
+    for visited, (folder, depth) in enumerate(pending):
+        require(
+            visited < _SEARCH_FOLDERS,
+            f"--data.source {root} has no train/ and test/, and too many other folders to search.\n"
+            "Give the data set's own folder.",
+        )
+        entries = visible(folder)
+        found = [source for find in _FINDERS for source in find(folder, entries)]
+        yield from found
+        # An archive may lie beside other data sets' folders, as in a torchvision root.
+        if depth < _SEARCH_DEPTH and all(source.name != str(folder) for source in found):
+            below = [entry for entry in entries if entry.is_dir() and os.access(entry, os.R_OK | os.X_OK)]
+            pending += [(Path(entry), depth + 1) for entry in below]

@@ -1,0 +1,101 @@
+"""What every kind of source gives, and the file listing that they share."""
+
+import os
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from wdd.errors import InputError
+
+TRAIN_NAMES = ("train", "training")
+# In order of preference.
+TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+SAMPLE_SIZE = 64
+
+_SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir"}
+
+T = TypeVar("T")
+
+
+class Encoded(NamedTuple):
+    """An image file's bytes, or ready pixels, or None where `name` is the path to read."""
+
+    name: str
+    content: bytes | np.ndarray | None = None
+
+
+class RawSplit(NamedTuple):
+    """`images()` goes through the images in the labels' order. `sample` is a few of them, to plan by."""
+
+    labels: np.ndarray
+    images: Callable[[], Iterable[Encoded]]
+    sample: Sequence[Encoded]
+
+
+class RawData(NamedTuple):
+    train: RawSplit
+    test: RawSplit
+    classes: list[str]
+
+
+class FileState(NamedTuple):
+    path: str
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+class Source(NamedTuple):
+    """A source that is found but unread. `states` covers every file that `read` depends on."""
+
+    name: str
+    states: list[FileState]
+    read: Callable[[], RawData]
+
+
+def file_states(paths: Iterable[str | os.PathLike[str]]) -> list[FileState]:
+    states = []
+    for path in paths:
+        stat = os.stat(path)  # noqa: PTH116 (a Path for each of a million images costs more than the call)
+        states.append(FileState(os.fspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return states
+
+
+def plain_name(entry: os.DirEntry[str]) -> str:
+    """The name in one spelling: macOS stores é as two characters, and other systems as one."""
+    return unicodedata.normalize("NFC", entry.name)
+
+
+def visible(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:
+    """A folder's entries without the hidden ones, in the same order on every machine."""
+    with os.scandir(folder) as entries:
+        kept = [entry for entry in entries if entry.name[0] != "." and entry.name not in _SYSTEM_FOLDERS]
+    return sorted(kept, key=plain_name)
+
+
+def spread(items: Sequence[T]) -> Sequence[T]:
+    """At most SAMPLE_SIZE items, from the whole length."""
+    return items[:: len(items) // SAMPLE_SIZE + 1]
+
+
+def listed_split(images: Sequence[Encoded], labels: Sequence[int] | np.ndarray) -> RawSplit:
+    return RawSplit(np.asarray(labels, dtype=np.int64), lambda: images, spread(images))
+
+
+def array_split(images: np.ndarray, labels: Sequence[int] | np.ndarray) -> RawSplit:
+    return listed_split([Encoded(f"Image {place}", pixels) for place, pixels in enumerate(images)], labels)
+
+
+def require_same_classes(
+    first: Iterable[object], second: Iterable[object], places: tuple[object, object]
+) -> None:
+    one, other = set(first), set(second)
+    differences = [
+        f"only in {place}: {', '.join(sorted(map(repr, only))[:5])}{', ...' * (len(only) > 5)}"
+        for place, only in zip(places, (one - other, other - one), strict=True)
+        if only
+    ]
+    if differences:
+        raise InputError("\n  ".join(["The classes in --data.source differ:", *differences]))
