@@ -1,28 +1,77 @@
-"""A convolution that skips the work a small feature map does not need."""
+"""ResNet's convolutions, each choosing the quickest way to the same result from its input's shape."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from wdd.models import toom_cook
+from wdd.models.products import convolve_across_batch, dense_matrix, nchw, nhwc, onednn_linear
 
-class SmallMapConv2d(nn.Conv2d):
-    """A 3×3 convolution that runs as one matrix product on maps of up to 2×2."""
+# A smaller batch does not repay the cost of transforming the kernel.
+MIN_BATCH = 64
+
+_X86_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
+    "AVX"
+)
+
+
+class Conv3x3(nn.Conv2d):
+    """A padded 3×3 convolution with no bias."""
 
     def __init__(self, in_channels: int, out_channels: int, stride: int = 1) -> None:
         super().__init__(in_channels, out_channels, 3, stride, padding=1, bias=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        batch, _, height, width = input.shape
-        if height > 2 or width > 2:
-            return super().forward(input)
-        rows, columns = range(0, height, self.stride[0]), range(0, width, self.stride[1])
-        taps = self.weight.permute(0, 2, 3, 1)
-        windows = [taps[:, 1 - i : 1 - i + height, 1 - j : 1 - j + width] for i in rows for j in columns]
-        matrix = torch.cat(windows).flatten(1)
-        flat = input.permute(0, 2, 3, 1).flatten(1)
-        if input.device.type == "cpu":
-            line = F.conv2d(flat[None, None].permute(0, 3, 1, 2), matrix[:, None, None].permute(0, 3, 1, 2))
-            output = line.permute(0, 2, 3, 1)
-        else:
-            output = F.linear(flat, matrix)
-        return output.reshape(batch, len(rows), len(columns), self.out_channels).permute(0, 3, 1, 2)
+        height, width = input.shape[2:]
+        side, stride = max(height, width), self.stride[0]
+        maps, kernel = nhwc(input), nhwc(self.weight)
+        onednn = _suits_onednn(input)
+        if onednn and stride == 1 and 1 < side <= toom_cook.MAX_SIDE:
+            return nchw(toom_cook.convolve_whole(maps, kernel))
+        if onednn and stride == 1 and toom_cook.MAX_SIDE < width <= toom_cook.MAX_WIDTH:
+            return nchw(toom_cook.convolve_rows(maps, kernel))
+        if side <= 2:
+            linear = onednn_linear if onednn else F.linear
+            output = linear(maps.flatten(1), dense_matrix(kernel, height, width, stride))
+            return _as_maps(output, input, self)
+        if onednn and side <= 4:
+            return nchw(convolve_across_batch(maps, kernel, stride))
+        return super().forward(input)
+
+
+class Projection(nn.Conv2d):
+    """A strided 1×1 convolution with no bias."""
+
+    def __init__(self, in_channels: int, out_channels: int, stride: int) -> None:
+        super().__init__(in_channels, out_channels, 1, stride, bias=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        # This gives the gradient the weight's own strides on the axes of length 1 too, as DDP expects.
+        weight = self.weight.as_strided(self.weight.shape, self.weight.stride())
+        if _suits_onednn(input) and max(input.shape[2:]) <= 8:
+            pixels = nhwc(F.avg_pool2d(input, 1, self.stride)).flatten(0, 2)  # Slicing is slower backwards.
+            return _as_maps(onednn_linear(pixels, weight.flatten(1)), input, self)
+        return F.conv2d(input, weight, stride=self.stride)
+
+
+def _suits_onednn(input: Tensor) -> bool:
+    """Whether oneDNN will run this batch eagerly in full float32, which the CPU's short cuts are made for."""
+    return (
+        not torch.compiler.is_compiling()
+        and input.is_cpu
+        and input.dtype == torch.float32
+        and len(input) >= MIN_BATCH
+        and _X86_ONEDNN
+        and torch.backends.mkldnn.enabled
+        and torch.backends.mkldnn.conv.fp32_precision in ("none", "ieee")
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _as_maps(output: Tensor, input: Tensor, conv: nn.Conv2d) -> Tensor:
+    """Shape the result of a matrix product as `conv`'s output."""
+    height, width = ((length - 1) // conv.stride[0] + 1 for length in input.shape[2:])
+    if height == width == 1:
+        # Both memory formats fit. Batch norm is ten times slower unless this one, its gradient's, is chosen.
+        return output[:, :, None, None]
+    return nchw(output.view(input.shape[0], height, width, conv.out_channels))

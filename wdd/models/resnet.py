@@ -2,11 +2,13 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from wdd.errors import require
-from wdd.models.conv import SmallMapConv2d
+from wdd.models.conv import Conv3x3, Projection
+from wdd.models.products import nhwc
 
 
 class BasicBlock(nn.Module):
@@ -18,11 +20,10 @@ class BasicBlock(nn.Module):
         # numbers are drawn, and the second is that of `parameters()`, which optimizer checkpoints rely on.
         downsample = None
         if stride != 1:
-            projection = nn.Conv2d(in_channels, channels, 1, stride, bias=False)
-            downsample = nn.Sequential(projection, nn.BatchNorm2d(channels))
-        self.conv1 = SmallMapConv2d(in_channels, channels, stride)
+            downsample = nn.Sequential(Projection(in_channels, channels, stride), nn.BatchNorm2d(channels))
+        self.conv1 = Conv3x3(in_channels, channels, stride)
         self.bn1 = nn.BatchNorm2d(channels)
-        self.conv2 = SmallMapConv2d(channels, channels)
+        self.conv2 = Conv3x3(channels, channels)
         self.bn2 = nn.BatchNorm2d(channels)
         self.downsample = downsample
 
@@ -53,10 +54,11 @@ class ResNet18(nn.Module):
             self.maxpool = nn.Identity()
 
     def forward(self, images: Tensor) -> Tensor:
+        images = images.contiguous(memory_format=torch.channels_last)
         # ReLU commutes with the pooling, and after it has a quarter of the values to visit.
         maps = F.relu(self.maxpool(self.bn1(self.conv1(images))))
         maps = self.layer4(self.layer3(self.layer2(self.layer1(maps))))
-        return self.fc(maps.mean((2, 3)))
+        return self.fc(nhwc(maps).mean((1, 2)))
 
 
 def resnet18(num_classes: int = 10, stem: Literal["imagenet", "cifar"] = "imagenet") -> ResNet18:

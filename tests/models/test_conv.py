@@ -1,0 +1,104 @@
+"""Each way of convolving against torch's own convolution in float64."""
+
+from itertools import product
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from tests.models.errors import relative_error
+from wdd.models import toom_cook
+from wdd.models.conv import MIN_BATCH, Conv3x3, Projection
+from wdd.models.products import nchw, nhwc
+
+
+def compare(conv, images):
+    """Pairs of (ours, float64 reference) for the output, the input's gradient and the weight's."""
+    ours = images.requires_grad_(), conv.weight
+    exact = [tensor.detach().double().contiguous().requires_grad_() for tensor in ours]
+    output, expected = conv(images), F.conv2d(*exact, stride=conv.stride, padding=conv.padding)
+    assert output.shape == expected.shape
+    upstream = torch.randn_like(output)
+    return zip(
+        (output, *torch.autograd.grad(output, ours, upstream)),
+        (expected, *torch.autograd.grad(expected, exact, upstream.double())),
+        strict=True,
+    )
+
+
+def assert_matches(conv, images):
+    for actual, expected in compare(conv, images):
+        assert relative_error(actual, expected) < 1e-5
+        # Adam would blow rounding noise up into full steps for taps that only ever meet padding.
+        assert not actual[expected == 0].any()
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("batch", [3, MIN_BATCH])
+@pytest.mark.parametrize(("kind", "stride"), [(Conv3x3, 1), (Conv3x3, 2), (Projection, 2)])
+def test_every_small_map(kind, stride, batch):
+    conv = kind(5, 7, stride)
+    for height, width in product(range(1, 10), repeat=2):
+        assert_matches(conv, torch.randn(batch, 5, height, width))
+
+
+@given(
+    kind=st.sampled_from([Conv3x3, Projection]),
+    stride=st.integers(1, 2),
+    shape=st.tuples(
+        st.integers(MIN_BATCH, 3 * MIN_BATCH), st.integers(1, 20), st.integers(1, 11), st.integers(1, 9)
+    ),
+    outputs=st.integers(1, 20),
+    memory_format=st.sampled_from([torch.contiguous_format, torch.channels_last]),
+)
+def test_any_batch_and_channels(kind, stride, shape, outputs, memory_format):
+    torch.manual_seed(0)
+    conv = kind(shape[1], outputs, stride).to(memory_format=memory_format)
+    assert_matches(conv, torch.randn(shape).to(memory_format=memory_format))
+
+
+@pytest.mark.parametrize(("channels", "side"), [(64, 8), (128, 4), (256, 2)])
+def test_accuracy_on_the_papers_maps(channels, side):
+    assert_matches(Conv3x3(channels, channels), torch.randn(128, channels, side, side).relu())
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # From inside torch's forward mode.
+@pytest.mark.parametrize(
+    ("convolve", "shape"), [(toom_cook.convolve_whole, (2, 4)), (toom_cook.convolve_rows, (2, 8))]
+)
+def test_toom_cook_is_exact_with_every_derivative(convolve, shape):
+    maps = torch.randn(2, *shape, 2, dtype=torch.float64, requires_grad=True)
+    kernel = torch.randn(3, 3, 3, 2, dtype=torch.float64, requires_grad=True)
+    expected = nhwc(F.conv2d(nchw(maps), nchw(kernel), padding=1))
+    assert relative_error(convolve(maps, kernel), expected) < 1e-13
+    assert torch.autograd.gradcheck(convolve, (maps, kernel), fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(convolve, (maps, kernel), fast_mode=True)
+
+
+@pytest.mark.parametrize("side", [1, 2, 4, 8])
+def test_autocast_rounds_no_worse_than_bfloat16(side):
+    conv, images = Conv3x3(16, 16), torch.randn(MIN_BATCH, 16, side, side)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = conv(images)
+    assert output.dtype == torch.bfloat16
+    assert relative_error(output, F.conv2d(images, conv.weight, padding=1)) < 2**-8
+
+
+def test_trains_after_inference_mode():
+    conv, images = Conv3x3(4, 4), torch.randn(MIN_BATCH + 1, 4, 4, 4)
+    with torch.inference_mode():
+        conv(images)
+    assert_matches(conv, images)
+
+
+def test_torch_func_differentiates_it():
+    conv, images = Conv3x3(4, 4), torch.randn(MIN_BATCH, 4, 4, 4)
+    actual = torch.func.grad(lambda x: conv(x).square().sum())(images)
+    expected = torch.func.grad(lambda x: F.conv2d(x, conv.weight, padding=1).square().sum())(images)
+    assert relative_error(actual, expected) < 1e-5
