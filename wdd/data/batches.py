@@ -98,7 +98,7 @@ class TrainBatches:
         count, _, width, channels = self._pixels.stored.shape
         padding = self._settings.crop_padding
         # Always in this sequence, so that turning augmentation on keeps the order.
-        random = seeded(self._seed % 2**64, epoch)
+        random = seeded(self._seed, epoch)
         order = torch.from_numpy(random.permutation(count)).long()
         mirrored = random.randint(2, size=count, dtype=np.int64) * self._settings.flip
         top, left = random.randint(2 * padding + 1, size=(2, count), dtype=np.int64)

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import statistics
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
@@ -14,7 +13,7 @@ import torch
 
 from wdd.data.memory import require_disk, require_host_memory
 from wdd.data.pixels import Shape, read_pixels, read_shape
-from wdd.data.sources.source import Encoded, RawSplit, Source
+from wdd.data.sources.source import RawSplit, Source
 from wdd.data.split import Split
 from wdd.errors import require
 
@@ -58,11 +57,8 @@ def decode(source: Source, image_size: int | None, cache: Path) -> tuple[Split, 
 def _check_labels(train: RawSplit, test: RawSplit, classes: list[str], name: str) -> None:
     require(len(train.labels) and len(test.labels), f"--data.source {name} needs training and test images.")
     require(len(classes) >= 2, f"--data.source {name} needs at least 2 classes, but has only {classes}.")
-    empty = np.flatnonzero(np.bincount(train.labels, minlength=len(classes)) == 0)
-    if len(empty):
-        require(
-            False, f"--data.source {name}: class {classes[empty[0]]!r} is empty: it has no training image."
-        )
+    for label, count in zip(classes, np.bincount(train.labels, minlength=len(classes)), strict=True):
+        require(count, f"--data.source {name}: class {label!r} is empty: it has no training image.")
 
 
 def _default_side(sample: list[Shape], seen: set[Shape]) -> int | None:
@@ -73,7 +69,7 @@ def _default_side(sample: list[Shape], seen: set[Shape]) -> int | None:
 
 def _decode_split(raw: RawSplit, shape: Shape, side: int | None, threaded: bool) -> Split:
     block = np.empty((len(raw.labels), *shape), dtype=np.uint8)
-    read: Callable[[Encoded], np.ndarray] = partial(read_pixels, side=side)
+    read = partial(read_pixels, side=side)
     images, done = iter(raw.images()), 0
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         while chunk := list(islice(images, _CHUNK)):

@@ -17,9 +17,9 @@ class Split:
         return len(self.labels)
 
 
-def seeded(*key: int) -> np.random.RandomState:
+def seeded(seed: int, *stream: int) -> np.random.RandomState:
     """A private generator. RandomState's streams, unlike Generator's, are the same in every NumPy."""
-    return np.random.RandomState(np.random.PCG64(key))
+    return np.random.RandomState(np.random.PCG64(np.random.SeedSequence(seed % 2**64, spawn_key=stream)))
 
 
 def stratified(labels: np.ndarray, size: int, *, hold_out: bool = False) -> np.ndarray:

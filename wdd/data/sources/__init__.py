@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from wdd.data.sources import cifar, folders, idx, named, parquet
@@ -13,7 +14,7 @@ __all__ = ["Source", "find_source"]
 
 # Deep enough for the Hugging Face cache's snapshots/HASH/plain_text/.
 _SEARCH_DEPTH = 3
-_SEARCH_FOLDERS = 200
+_SEARCH_FOLDERS = 1000
 _FINDERS = (cifar.find, idx.find, parquet.find, folders.find)
 
 
@@ -44,7 +45,10 @@ def _find_local(name: str) -> Source:
         "  images in train/CLASS/ and test/CLASS/\n"
         "  torchvision's files for CIFAR-10, CIFAR-100 or (Fashion-)MNIST",
     )
-    names = [f"--data.source {name} holds several data sets. Give one of:", *(one.name for one in found)]
+    names = [
+        f"--data.source {name} holds several data sets. Give one that is alone in its folder:",
+        *(one.name for one in found),
+    ]
     require(len(found) == 1, "\n  ".join(names))
     return found[0]
 
@@ -53,12 +57,7 @@ def _search(root: Path) -> Iterator[Source]:
     """The data set in `root`, or else those in the folders below it."""
     pending = [(root, 0)]
     # The loop also visits the folders that it appends.
-    for visited, (folder, depth) in enumerate(pending):
-        require(
-            visited < _SEARCH_FOLDERS,
-            f"--data.source {root} has no train/ and test/, and too many other folders to search.\n"
-            "Give the data set's own folder.",
-        )
+    for folder, depth in islice(pending, _SEARCH_FOLDERS):
         entries = visible(folder)
         found = [source for find in _FINDERS for source in find(folder, entries)]
         yield from found

@@ -47,12 +47,19 @@ def find(folder: Path, entries: list[os.DirEntry[str]]) -> Iterator[Source]:
 def _first_labelled(subfolders: dict[str, str], names: tuple[str, ...]) -> tuple[str, ByClass]:
     """A test folder with no classes in it, as competitions have, gives way to the validation folder."""
     for folder in (subfolders[name] for name in names if name in subfolders):
-        by_class = {
-            plain_name(entry): list(_images(entry.path)) for entry in visible(folder) if entry.is_dir()
-        }
+        by_class = _list_classes(folder)
         if any(by_class.values()):
             return folder, by_class
     return "", {}
+
+
+def _list_classes(folder: str) -> ByClass:
+    by_class: ByClass = {}
+    for entry in filter(os.DirEntry.is_dir, visible(folder)):
+        name = plain_name(entry)
+        require(name not in by_class, f"{folder} has two folders for the class {name!r}. Keep one.")
+        by_class[name] = list(_images(entry.path))
+    return by_class
 
 
 def _images(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:

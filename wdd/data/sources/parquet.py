@@ -9,14 +9,15 @@ from itertools import count
 from pathlib import Path
 
 from wdd.data.sources.source import TEST_NAMES, TRAIN_NAMES, RawData, Source, file_states, visible
-from wdd.errors import InputError, require
+from wdd.errors import require
 
 _SPLITS = (*TRAIN_NAMES, *TEST_NAMES)
 _SPLIT = "|".join(_SPLITS)
 # train.parquet, train-00000-of-00003.parquet, train-00000-of-00003-HASH.parquet, cifar10-train.parquet
 _SHARD = re.compile(rf"(?P<prefix>.*?[-_.])??(?P<split>{_SPLIT})([-_.]\d.*)?\.parquet", re.IGNORECASE)
-_NUMBERED = re.compile(r"(\d+)-of-(\d+)")
+_NUMBER_OF_TOTAL = re.compile(r"(\d+)-of-(\d+)")
 _LAST_NUMBER = re.compile(r"(?:^|[-_.])(\d+)$")
+_PADDED = re.compile(r"(?<!\d)0\d+$")
 
 
 def find(folder: Path, entries: list[os.DirEntry[str]]) -> Iterator[Source]:
@@ -51,40 +52,41 @@ def _by_number(path: Path) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
 
 
-def require_complete(shards: list[Path]) -> None:
-    """Refuse a split whose file names show a gap, or a shard that is there twice."""
-    if len(shards) == 1 and not _NUMBERED.search(shards[0].name):
-        return
-    numbered: dict[int, Path] = {}
-    totals = set()
-    for shard in shards:
-        match = _NUMBERED.search(shard.name) or _LAST_NUMBER.search(shard.stem)
-        number = int(match[1]) if match else None
-        if number is not None:
-            require(number not in numbered, f"{shard} repeats the shard {numbered.get(number)}. Remove one.")
-            numbered[number] = shard
-        totals.add(int(match[2]) if match and match.re is _NUMBERED else None)
-    require(
-        len(totals) == 1 and len(numbered) in (0, len(shards)),
-        f"{shards[0].parent} mixes shards of different copies of a split, such as {shards[0].name} and "
-        f"{shards[-1].name}. Keep one copy.",
-    )
-    if numbered:
-        _require_no_gap(numbered, totals.pop())
-
-
-def _require_no_gap(numbered: dict[int, Path], total: int | None) -> None:
-    # Most writers count from 0, and some from 1.
-    first = 1 if 0 not in numbered and (total is None or total in numbered) else 0
-    gap = next(number for number in count(first) if number not in numbered)
-    if gap < (max(numbered) if total is None else first + total):
-        neighbour = next(iter(numbered.values()))
-        raise InputError(f"Shard {gap} is missing beside {neighbour}. Copy or download it again.")
-
-
 def _read(train: list[Path], tests: list[list[Path]]) -> RawData:
     from wdd.data.sources.parquet_tables import read_tables
 
-    for shards in (train, *tests):
-        require_complete(shards)
-    return read_tables(train, tests)
+    # Most writers count from 0, and some from 1.
+    first = 0 if any(_numbers(shards[0])[0] == 0 for shards in (train, *tests)) else 1
+    return read_tables(_complete(train, first), (_complete(shards, first) for shards in tests))
+
+
+def _numbers(shard: Path) -> tuple[int | None, int | None]:
+    """The shard's number and the number of shards, where its name gives them."""
+    if match := _NUMBER_OF_TOTAL.search(shard.stem):
+        return int(match[1]), int(match[2])
+    match = _LAST_NUMBER.search(shard.stem)
+    return int(match[1]) if match else None, None
+
+
+def _complete(shards: list[Path], first: int) -> list[Path]:
+    """Refuse a split whose file names show a gap, or rows that are there twice."""
+    numbers, totals = zip(*map(_numbers, shards), strict=True)
+    require(
+        len({(number is None, total) for number, total in zip(numbers, totals, strict=True)}) == 1,
+        f"{shards[0].parent} mixes different copies of a split, from {shards[0].name} to {shards[-1].name}. "
+        "Keep one copy.",
+    )
+    total = totals[0]
+    # A lone train-50000.parquet is not the last of so many.
+    if numbers[0] is None or (total is None and len(shards) == 1 and not _PADDED.search(shards[0].stem)):
+        return shards
+    numbered: dict[int, Path] = {}
+    for number, shard in zip(numbers, shards, strict=True):
+        require(number not in numbered, f"{shard} repeats the shard {numbered.get(number)}. Remove one.")
+        numbered[number] = shard
+    gap = next(number for number in count(first) if number not in numbered)
+    require(
+        gap > max(numbered) and (total is None or len(numbered) >= total),
+        f"Shard {gap} is missing beside {shards[0]}. Copy or download it again.",
+    )
+    return shards

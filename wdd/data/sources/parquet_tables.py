@@ -1,7 +1,7 @@
 """Read labels and encoded images from Parquet shards."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
@@ -26,11 +26,13 @@ class _Shard(NamedTuple):
     classes: list[str] | None
 
 
-def read_tables(train_paths: list[Path], test_candidates: list[list[Path]]) -> RawData:
+def read_tables(train_paths: list[Path], test_candidates: Iterable[list[Path]]) -> RawData:
     train = [_read_shard(path) for path in train_paths]
-    candidates = [[_read_shard(path) for path in paths] for paths in test_candidates]
-    # The Hub marks a test split whose labels are withheld with -1.
-    test = next((shards for shards in candidates if _labels(shards) - {-1, None}), candidates[0])
+    for paths in test_candidates:
+        test = [_read_shard(path) for path in paths]
+        # The Hub marks a test split whose labels are withheld with -1.
+        if _labels(test) - {-1, None}:
+            break
     for shards in (train, test):
         require(_labels(shards), f"{shards[0].path} has no rows.")
     for shard in train + test:
