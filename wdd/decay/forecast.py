@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from wdd.decay.quadrature import nodes
@@ -50,7 +51,7 @@ class Forecast:
             return None
         return self.rule.per_step(Step(self.weight_decay, self.lr, self.lr))
 
-    @property
+    @cached_property
     def log_kept(self) -> float | None:
         """Σ log(1 − d), which stays accurate where `kept` rounds to 0 or 1."""
         if not self.rule.has_closed_form:
@@ -89,9 +90,9 @@ class Forecast:
         if self.peak_per_step:
             strength += f", λ′ = {number(self.peak_per_step)}"
         return [
-            line("rule", f"{self.rule.name}: {self.rule.equation}"),
-            line("decay", f"{strength}; effective factor {self._movement()}"),
-            line("kept", self._outcome()),
+            line("Rule", f"{self.rule.name}: {self.rule.equation}"),
+            line("Decay", f"{strength}; effective factor {self._movement()}"),
+            line("Kept", self._outcome()),
         ]
 
     def _movement(self) -> str:
@@ -128,9 +129,9 @@ def forecast(
 
     >>> run = dict(schedule=Schedule(), steps_per_epoch=98, total_steps=9800)
     >>> print(*forecast("fixed", lr=1e-3, weight_decay=1e-2, **run).lines(), sep="\\n")
-    rule       fixed: d = α·λ
-    decay      λ = 0.01, λ′ = 1e-5; effective factor rises from 0.01 to 40.53 (×4,053)
-    kept       90.665% of the weights' size after 100 epochs, by decay alone
+    Rule       fixed: d = α·λ
+    Decay      λ = 0.01, λ′ = 1e-5; effective factor rises from 0.01 to 40.53 (×4,053)
+    Kept       90.665% of the weights' size after 100 epochs, by decay alone
 
     Raises:
         DecayTooStrongError: If a step would have d ≥ 1.
@@ -139,11 +140,14 @@ def forecast(
         require(0 <= value < math.inf, f"{name} must be finite and at least 0, not {value}")
     for name, value in {"an epoch": steps_per_epoch, "a run": total_steps}.items():
         require(1 <= value <= MOST_STEPS, f"{name} must have from 1 to {MOST_STEPS:,} steps, not {value:,}")
+    require(
+        schedule.warmup_epochs * steps_per_epoch < total_steps,
+        f"--schedule.warmup_epochs {schedule.warmup_epochs:g} is not shorter than the run",
+    )
     rule = as_rule(rule)
+    evaluate = cache(partial(_evaluate, rule, weight_decay, lr))
     points = [
-        Point(
-            node.step, node.weight, lr * node.multiplier, *_evaluate(rule, weight_decay, lr, node.multiplier)
-        )
+        Point(node.step, node.weight, lr * node.multiplier, *evaluate(node.multiplier))
         for node in nodes(schedule, steps_per_epoch, int(total_steps))
     ]
     return Forecast(rule, lr, weight_decay, schedule, steps_per_epoch, int(total_steps), points)

@@ -1,13 +1,19 @@
-"""The paper's Figure 1a."""
+"""The paper's Figure 1a, and saving a figure where the user asks."""
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from wdd.atomic import replacing
 from wdd.decay.forecast import Forecast
+from wdd.errors import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_FORMATS = (".png", ".pdf", ".svg")
 
 
 def plot_effective(
@@ -34,5 +40,18 @@ def plot_effective(
         labels.append(label)
     axes.set(xlabel="epoch", ylabel="effective decay factor, d / lr", yscale="log")
     if lines:
-        for text in axes.legend(lines, labels, frameon=False).get_texts():
+        for text in axes.legend(lines, labels).get_texts():
             text.set_parse_math(False)
+
+
+def figure_path(name: str) -> Path:
+    """The file that `--plot` names, refused at once if no figure could be saved there."""
+    path = Path(name).expanduser()
+    require(path.suffix.lower() in _FORMATS, f"--plot {name} must end in one of {', '.join(_FORMATS)}")
+    require(path.parent.is_dir(), f"--plot {name}: there is no folder {path.parent}")
+    return path
+
+
+def save_figure(figure: "Figure", path: Path) -> None:
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)

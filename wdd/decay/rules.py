@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 from wdd.errors import InputError, require
 
@@ -95,6 +95,7 @@ class L2(Rule):
         return hash(type(self))
 
 
+@final
 @dataclass(frozen=True)
 class PowerRule(Rule):
     """The family d = λ·αᵃ·sᵏ.
@@ -123,7 +124,7 @@ class PowerRule(Rule):
         # Lowering both powers, rather than dividing by lr, keeps the limit at lr = 0.
         try:
             return self._scaled(step, self.lr_power - 1, self.schedule_power - 1)
-        except ZeroDivisionError:
+        except (ZeroDivisionError, OverflowError):
             return math.inf if step.weight_decay else 0.0
 
     @staticmethod
@@ -135,9 +136,8 @@ class PowerRule(Rule):
     @property
     def equation(self) -> str:
         powers = {"α": self.lr_power, "s": self.schedule_power}
-        factors = [
-            base + {1: "", 2: "²"}.get(power, f"^{power:g}") for base, power in powers.items() if power
-        ]  # type: ignore[call-overload]
+        raised: dict[float, str] = {1: "", 2: "²"}
+        factors = [base + raised.get(power, f"^{power:g}") for base, power in powers.items() if power]
         return "d = " + "·".join([*factors, "λ"])
 
 
@@ -183,7 +183,7 @@ def checked_per_step(rule: Rule, step: Step) -> float:
     """d for this step, refused unless it is at least 0 and under 1."""
     try:
         shrink = rule.per_step(step)
-    except ZeroDivisionError:
+    except (ZeroDivisionError, OverflowError):
         shrink = math.inf
     if not 0 <= shrink < 1:
         raise DecayTooStrongError(

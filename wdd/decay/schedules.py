@@ -2,12 +2,23 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from numbers import Real
+from typing import Any, Literal
 
 from wdd.errors import require
 
+_LIMITS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "shape": (lambda value: value in ("cosine", "step", "constant"), "cosine, step or constant"),
+    "interval": (lambda value: value in ("epoch", "step"), "epoch or step"),
+    "warmup_epochs": (lambda value: 0 <= value < math.inf, "at least 0"),
+    "floor": (lambda value: 0 <= value <= 1, "between 0 and 1"),
+    "restart_epochs": (lambda value: 0 < value < math.inf, "above 0"),
+    "restart_growth": (lambda value: 1 <= value < math.inf, "at least 1"),
+    "drop_epochs": (lambda value: 0 < value < math.inf, "above 0"),
+    "drop_factor": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
+}
 _SHAPE_OF_OPTION = {
     "restart_epochs": "cosine",
     "restart_growth": "cosine",
@@ -44,18 +55,15 @@ class Schedule:
     drop_factor: float = 0.1
 
     def __post_init__(self) -> None:
-        limits = {
-            "shape": (self.shape in ("cosine", "step", "constant"), "cosine, step or constant"),
-            "interval": (self.interval in ("epoch", "step"), "epoch or step"),
-            "warmup_epochs": (0 <= self.warmup_epochs < math.inf, "at least 0"),
-            "floor": (0 <= self.floor <= 1, "between 0 and 1"),
-            "restart_epochs": (self.restart_epochs is None or 0 < self.restart_epochs < math.inf, "above 0"),
-            "restart_growth": (1 <= self.restart_growth < math.inf, "at least 1"),
-            "drop_epochs": (self.drop_epochs is None or 0 < self.drop_epochs < math.inf, "above 0"),
-            "drop_factor": (0 < self.drop_factor <= 1, "above 0 and at most 1"),
-        }
-        for option, (valid, limit) in limits.items():
-            require(valid, f"--schedule.{option} must be {limit}, not {getattr(self, option)!r}")
+        for option, (valid, limit) in _LIMITS.items():
+            value = getattr(self, option)
+            if value is None and getattr(Schedule, option) is None:
+                continue
+            is_number = isinstance(value, Real) and not isinstance(value, bool)
+            require(
+                (is_number or option in ("shape", "interval")) and valid(value),
+                f"--schedule.{option} must be {limit}, not {value!r}",
+            )
         for option, shape in _SHAPE_OF_OPTION.items():
             require(
                 self.shape == shape or getattr(self, option) == getattr(Schedule, option),
@@ -68,6 +76,12 @@ class Schedule:
             self.restart_epochs or self.restart_growth == 1,
             "--schedule.restart_growth needs --schedule.restart_epochs",
         )
+        if self.interval == "epoch" and self.restart_epochs and self.restart_growth == 1:
+            require(
+                self.restart_epochs > 1,
+                f"--schedule.restart_epochs {self.restart_epochs:g} needs --schedule.interval step: "
+                "by epoch, the cosine would restart before it moves",
+            )
 
     def multiplier(self, step: int, steps_per_epoch: int, total_steps: int) -> float:
         """s for the step with this zero-based index. Past the end, a cosine stays at its floor."""

@@ -1,5 +1,6 @@
-"""The decay rule and schedule that a config asks for, read without torch."""
+"""The decay rule, schedule and numbers that a config asks for, read without torch."""
 
+import math
 from dataclasses import fields
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -74,6 +75,26 @@ def schedule_of(flags: Flags) -> Schedule:
     for option in options:
         require(option in valid, f"--schedule.{option} does not exist; choose from {', '.join(valid)}")
     return Schedule(**options)
+
+
+def amount(flags: Flags, flag: str) -> float:
+    """A finite number of at least 0."""
+    value = flags[flag]
+    require(
+        type(value) in (int, float) and 0 <= value < math.inf,
+        f"--{flag} must be a number of at least 0, such as 0.001 or 1e-3, not {value!r}",
+    )
+    return float(value)
+
+
+def whole(flags: Flags, flag: str) -> int | None:
+    """A whole number of at least 1, or None where the flag is missing or null."""
+    value = flags.get(flag)
+    require(
+        value is None or (type(value) is int and value >= 1),
+        f"--{flag} must be a whole number of at least 1, not {value!r}",
+    )
+    return value
 
 
 def _import_rule(path: str, arguments: dict[str, Any]) -> Rule:

@@ -35,7 +35,8 @@ def share(value: float) -> str:
 
 
 def count(amount: float, noun: str) -> str:
-    """
+    """An amount of something.
+
     >>> count(1, "epoch"), count(9800, "step")
     ('1 epoch', '9,800 steps')
     """

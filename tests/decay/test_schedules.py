@@ -1,0 +1,126 @@
+import math
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.optim import lr_scheduler
+
+from tests.decay.cases import schedules
+from wdd.decay.quadrature import nodes
+from wdd.decay.schedules import Schedule
+from wdd.errors import InputError
+
+
+def multipliers(schedule, steps_per_epoch, total_steps):
+    return [schedule.multiplier(step, steps_per_epoch, total_steps) for step in range(total_steps)]
+
+
+@pytest.mark.parametrize(
+    ("options", "scheduler", "arguments", "every"),
+    [
+        ({}, lr_scheduler.CosineAnnealingLR, (20,), 5),
+        ({"interval": "step", "floor": 0.1}, lr_scheduler.CosineAnnealingLR, (100, 0.1), 1),
+        ({"restart_epochs": 3, "restart_growth": 2}, lr_scheduler.CosineAnnealingWarmRestarts, (3, 2), 5),
+        ({"restart_epochs": 1.4, "interval": "step"}, lr_scheduler.CosineAnnealingWarmRestarts, (7,), 1),
+        ({"shape": "step", "drop_epochs": 8}, lr_scheduler.StepLR, (8, 0.1), 5),
+        ({"shape": "constant", "warmup_epochs": 2}, lr_scheduler.LinearLR, (0.1, 1, 9), 1),
+    ],
+)
+def test_schedules_match_torch(options, scheduler, arguments, every):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    reference, expected = scheduler(optimizer, *arguments), []
+    for _ in range(100 // every):
+        expected += reference.get_last_lr() * every
+        optimizer.step()
+        reference.step()
+    assert multipliers(Schedule(**options), 5, 100) == pytest.approx(expected)
+
+
+def test_a_cosine_follows_the_warm_up_and_stays_at_its_floor():
+    schedule = Schedule(interval="step", warmup_epochs=1, floor=0.2)
+    found = [schedule.multiplier(step, 4, 12) for step in (0, 3, 4, 8, 12, 500)]
+    assert found == pytest.approx([0.25, 1, 1, 0.6, 0.2, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("options", "at_110"),
+    [
+        ({"shape": "step", "drop_epochs": 1.1}, 0.1),
+        ({"interval": "step", "restart_epochs": 1.1}, 1),
+        ({"shape": "constant", "warmup_epochs": 1.1}, 1),
+    ],
+)
+def test_decimal_epochs_fall_on_whole_steps(options, at_110):
+    found = multipliers(Schedule(**options), 100, 200)
+    assert found[110] == at_110
+    assert (found[109] == at_110) == ("warmup_epochs" in options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shape": "linear"},
+        {"floor": 2},
+        {"floor": math.nan},
+        {"floor": "0,1"},
+        {"floor": None},
+        {"warmup_epochs": True},
+        {"drop_epochs": 3},
+        {"shape": "step"},
+        {"restart_growth": 2},
+        {"restart_epochs": 1},
+    ],
+)
+def test_bad_options_are_refused_by_flag(options):
+    with pytest.raises(InputError, match=f"--schedule.{next(iter(options))}"):
+        Schedule(**options)
+
+
+@given(schedules, st.integers(1, 9), st.integers(15, 200))
+def test_stretches_cover_the_run_and_move_one_way(schedule, steps_per_epoch, total_steps):
+    found = multipliers(schedule, steps_per_epoch, total_steps)
+    stretches = list(schedule.stretches(steps_per_epoch, total_steps))
+    assert [step for stretch in stretches for step in stretch] == list(range(total_steps))
+    assert 0 <= min(found) <= max(found) <= 1
+    for stretch in stretches:
+        moves = [found[after] - found[before] for before, after in pairwise(stretch)]
+        assert all(move >= 0 for move in moves) or all(move <= 0 for move in moves)
+
+
+def assert_sums_agree(schedule, steps_per_epoch, total_steps, rel):
+    every, some = (
+        multipliers(schedule, steps_per_epoch, total_steps),
+        nodes(schedule, steps_per_epoch, total_steps),
+    )
+    for power in (0, 1, 2):
+        found = math.fsum(node.weight * node.multiplier**power for node in some)
+        assert found == pytest.approx(math.fsum(s**power for s in every), rel=rel)
+    assert {min(every), max(every)} <= {node.multiplier for node in some}
+    assert (some[0].step, some[-1].step) == (0, total_steps - 1)
+
+
+@given(schedules, st.integers(1, 9), st.integers(1, 200))
+def test_short_runs_are_summed_exactly(schedule, steps_per_epoch, total_steps):
+    assert_sums_agree(schedule, steps_per_epoch, total_steps, rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps_per_epoch", "rel"),
+    [
+        ({}, 391, 1e-12),
+        ({"interval": "step", "warmup_epochs": 2}, 1000, 1e-10),
+        ({"interval": "step", "restart_epochs": 1}, 200, 1e-5),
+        ({}, 7, 1e-5),
+        ({"shape": "step", "drop_epochs": 1, "drop_factor": 0.99}, 10, 1e-3),
+    ],
+)
+def test_long_runs_are_summed_closely(options, steps_per_epoch, rel):
+    assert_sums_agree(Schedule(**options), steps_per_epoch, 78_200, rel)
+
+
+def test_the_work_does_not_grow_with_the_run():
+    found = nodes(Schedule(interval="step"), 10**6, 10**10)
+    assert len(found) < 10_000
+    assert sum(node.weight * node.multiplier for node in found) == pytest.approx((10**10 + 1) / 2, rel=1e-10)
