@@ -102,3 +102,13 @@ def test_torch_func_differentiates_it():
     actual = torch.func.grad(lambda x: conv(x).square().sum())(images)
     expected = torch.func.grad(lambda x: F.conv2d(x, conv.weight, padding=1).square().sum())(images)
     assert relative_error(actual, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [(torch.backends.mkldnn, "enabled", False), (torch.backends.mkldnn.conv, "fp32_precision", "bf16")],
+)
+def test_stock_convolution_runs_when_onednn_is_off_or_imprecise(monkeypatch, owner, name, value):
+    monkeypatch.setattr(owner, name, value)
+    conv, images = Conv3x3(4, 4), torch.randn(MIN_BATCH, 4, 8, 8)
+    assert torch.equal(conv(images), F.conv2d(images, conv.weight, padding=1))

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.backends import cpu, mkldnn
 from torch.nn import functional as F
 
 from wdd.models import toom_cook
@@ -9,10 +10,10 @@ from wdd.models.products import convolve_across_batch, dense_matrix, nchw, nhwc,
 
 # A smaller batch does not repay the cost of transforming the kernel.
 MIN_BATCH = 64
+# On larger maps the stock strided convolutions are as quick.
+SMALL_SIDE = 8
 
-_X86_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
-    "AVX"
-)
+_X86_ONEDNN = mkldnn.is_available() and cpu.get_cpu_capability().startswith("AVX")
 
 
 class Conv3x3(nn.Conv2d):
@@ -34,7 +35,7 @@ class Conv3x3(nn.Conv2d):
             linear = onednn_linear if onednn else F.linear
             output = linear(maps.flatten(1), dense_matrix(kernel, height, width, stride))
             return _as_maps(output, input, self)
-        if onednn and side <= 4:
+        if onednn and stride > 1 and side <= SMALL_SIDE:
             return nchw(convolve_across_batch(maps, kernel, stride))
         return super().forward(input)
 
@@ -48,7 +49,7 @@ class Projection(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         # This gives the gradient the weight's own strides on the axes of length 1 too, as DDP expects.
         weight = self.weight.as_strided(self.weight.shape, self.weight.stride())
-        if _suits_onednn(input) and max(input.shape[2:]) <= 8:
+        if _suits_onednn(input) and max(input.shape[2:]) <= SMALL_SIDE:
             pixels = nhwc(F.avg_pool2d(input, 1, self.stride)).flatten(0, 2)  # Slicing is slower backwards.
             return _as_maps(onednn_linear(pixels, weight.flatten(1)), input, self)
         return F.conv2d(input, weight, stride=self.stride)
@@ -56,14 +57,14 @@ class Projection(nn.Conv2d):
 
 def _suits_onednn(input: Tensor) -> bool:
     """Whether oneDNN will run this batch eagerly in full float32, which the CPU's short cuts are made for."""
-    return (
+    return bool(
         not torch.compiler.is_compiling()
         and input.is_cpu
         and input.dtype == torch.float32
         and len(input) >= MIN_BATCH
         and _X86_ONEDNN
-        and torch.backends.mkldnn.enabled
-        and torch.backends.mkldnn.conv.fp32_precision in ("none", "ieee")
+        and mkldnn.enabled
+        and mkldnn.conv.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
         and not torch.is_autocast_enabled("cpu")
     )
 
@@ -72,6 +73,6 @@ def _as_maps(output: Tensor, input: Tensor, conv: nn.Conv2d) -> Tensor:
     """Shape the result of a matrix product as `conv`'s output."""
     height, width = ((length - 1) // conv.stride[0] + 1 for length in input.shape[2:])
     if height == width == 1:
-        # Both memory formats fit. Batch norm is ten times slower unless this one, its gradient's, is chosen.
+        # Both memory formats fit. Batch norm's backward pass is slow unless it is this one, the gradient's.
         return output[:, :, None, None]
     return nchw(output.view(input.shape[0], height, width, conv.out_channels))
