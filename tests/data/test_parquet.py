@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import shutil
 
 import numpy as np
@@ -6,6 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.data.examples import CLASSES, DATA, assert_holds, encode, write_parquet, write_shard
+from wdd.data.sources.parquet_tables import read_tables
+from wdd.errors import InputError
 
 IMAGES, LABELS = DATA["test"]
 SHARD = "train-00001-of-00003.parquet"
@@ -110,6 +114,18 @@ def test_truncated_shard(root, refusal, keep):
     shard = write_parquet(root) / SHARD
     shard.write_bytes(shard.read_bytes()[:keep])
     assert f"{shard} cannot be read as Parquet" in refusal(root)
+
+
+def test_a_damaged_footer_is_refused_or_harmless(root):
+    shard = write_parquet(root) / SHARD
+    content = shard.read_bytes()
+    footer = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    # The schema, the row counts and the start of the metadata.
+    for place, bit in itertools.product(range(footer, footer + 700, 2), (4, 128)):
+        shard.write_bytes(content[:place] + bytes([content[place] ^ bit]) + content[place + 1 :])
+        with contextlib.suppress(InputError):
+            train = read_tables([shard], [[root / "test-00001-of-00003.parquet"]]).train
+            assert len(list(train.images())) == len(train.labels) == 4
 
 
 @pytest.mark.parametrize(("cell", "cause"), [(b"junk", "is corrupt"), (None, "is missing")])

@@ -13,7 +13,7 @@ from wdd.errors import InputError
 
 Image.init()
 # Pillow picks a decoder by content, and some of its others run programs (Ghostscript, for EPS).
-_FORMATS = [
+_FORMATS: list[str] = [
     name for name in ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF") if name in Image.OPEN
 ]
 _QUARTER_TURNS = (5, 6, 7, 8)

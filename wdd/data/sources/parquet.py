@@ -33,7 +33,7 @@ def find(folder: Path, entries: list[os.DirEntry[str]]) -> Iterator[Source]:
 
 
 def _shards_by_split(entries: list[os.DirEntry[str]]) -> dict[str, list[Path]]:
-    shards = defaultdict(list)
+    shards: dict[str, list[Path]] = defaultdict(list)
     prefixes = {}
     for entry in entries:
         if entry.name.lower() in _SPLITS and entry.is_dir():

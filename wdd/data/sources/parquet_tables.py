@@ -53,7 +53,9 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
             ) as table,
         ):
             yield table
-    except (OSError, pa.ArrowException, json.JSONDecodeError) as error:
+    except InputError:
+        raise
+    except (OSError, ValueError, pa.ArrowException) as error:
         raise InputError(
             f"{path} cannot be read as Parquet: {str(error).strip()}\n"
             "Copy or download it again (in a Git clone: git lfs pull)."
@@ -68,6 +70,8 @@ def _read_shard(path: Path) -> _Shard:
         image = _column(path, schema.names, features, _IMAGE_COLUMNS, "Image")
         label = _column(path, schema.names, features, _LABEL_COLUMNS, "ClassLabel")
         labels = table.read([label]).column(0).to_pylist()
+        if len(labels) != table.metadata.num_rows:
+            raise ValueError(f"it has {len(labels):,} labels for {table.metadata.num_rows:,} rows")
     for row, value in enumerate(labels):
         if not isinstance(value, int | str | None):
             raise InputError(f"{path}, row {row}: a label must be an integer or a name, not {value!r:.40}.")
@@ -134,7 +138,7 @@ def _images(shards: list[_Shard]) -> Iterator[Encoded]:
         with _opened(shard.path) as table:
             batches = table.iter_batches(_ROWS_AT_ONCE, columns=[shard.image_column], use_threads=False)
             cells = chain.from_iterable(batch.column(0).to_pylist() for batch in batches)
-            for row, cell in enumerate(cells):
+            for row, cell in zip(range(len(shard.labels)), cells, strict=True):
                 name = f"The image in {shard.path}, row {row}"
                 content = cell.get("bytes") if isinstance(cell, dict) else cell
                 require(
