@@ -1,5 +1,6 @@
 """Each way of convolving against torch's own convolution in float64."""
 
+from functools import partial
 from itertools import product
 
 import pytest
@@ -108,7 +109,9 @@ def test_torch_func_differentiates_it():
     ("owner", "name", "value"),
     [(torch.backends.mkldnn, "enabled", False), (torch.backends.mkldnn.conv, "fp32_precision", "bf16")],
 )
-def test_stock_convolution_runs_when_onednn_is_off_or_imprecise(monkeypatch, owner, name, value):
-    monkeypatch.setattr(owner, name, value)
+def test_stock_convolution_runs_when_onednn_is_off_or_imprecise(request, owner, name, value):
+    # monkeypatch would try to undo the precision by deleting it.
+    request.addfinalizer(partial(setattr, owner, name, getattr(owner, name)))
+    setattr(owner, name, value)
     conv, images = Conv3x3(4, 4), torch.randn(MIN_BATCH, 4, 8, 8)
     assert torch.equal(conv(images), F.conv2d(images, conv.weight, padding=1))
