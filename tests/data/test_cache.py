@@ -49,10 +49,11 @@ def test_decoded_once_whatever_the_subset_or_the_paths_spelling(root, load, deco
     assert decodings() == 1
 
 
-def test_a_cached_load_imports_no_decoder(root, load):
+def test_settings_import_no_torch_and_a_cached_load_no_decoder(root, load):
     load("digits"), load(write_parquet(root))
     script = (
-        "import sys; from wdd.data import DataSettings, load_data\n"
+        "import sys; from wdd.data import DataSettings, steps_per_epoch\n"
+        "assert 'torch' not in sys.modules; from wdd.data import load_data\n"
         "for source in sys.argv[1:]: load_data(DataSettings(source))\n"
         "print({'PIL', 'pyarrow', 'sklearn', 'torchvision', 'lightning'} & set(sys.modules))"
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from wdd.data.memory import storage_device
-from wdd.data.settings import DataSettings
+from wdd.data.settings import DataSettings, steps_per_epoch
 from wdd.data.split import Split, seeded
 from wdd.errors import require
 
@@ -23,16 +23,6 @@ class Batch(NamedTuple):
     images: Tensor
     labels: Tensor
     share: float
-
-
-def steps_per_epoch(images: int, batch_size: int) -> int:
-    """A short last batch is kept, but a single image joins the batch before it: batch norm needs two.
-
-    >>> steps_per_epoch(50_000, 512), steps_per_epoch(513, 512), steps_per_epoch(514, 512)
-    (98, 1, 2)
-    """
-    full, rest = divmod(images, batch_size)
-    return max(1, full + (rest > 1))
 
 
 class _Draws(NamedTuple):

@@ -1,4 +1,4 @@
-"""The `--data.*` flags."""
+"""The `--data.*` flags, and the length of an epoch that follows from them."""
 
 from dataclasses import dataclass
 
@@ -47,3 +47,13 @@ class DataSettings:
                 (value is None and name in _OPTIONAL) or (type(value) is int and value >= least),
                 f"--data.{name} must be a whole number of at least {least}, not {value!r}.",
             )
+
+
+def steps_per_epoch(images: int, batch_size: int) -> int:
+    """A short last batch is kept, but a single image joins the batch before it: batch norm needs two.
+
+    >>> steps_per_epoch(50_000, 512), steps_per_epoch(513, 512), steps_per_epoch(514, 512)
+    (98, 1, 2)
+    """
+    full, rest = divmod(images, batch_size)
+    return max(1, full + (rest > 1))
