@@ -12,7 +12,7 @@ from wdd.errors import require
 from wdd.report.claims import Finding, judge_claims
 from wdd.report.experiments import find_experiments
 from wdd.report.grid import Experiment, Method, Plane
-from wdd.report.intervals import Estimate
+from wdd.report.intervals import ERROR, GAP, Estimate
 from wdd.report.tuning import one_at_a_time_loss, paired_scores, valley_slope
 from wdd.runs.folder import RunFolder
 from wdd.runs.tables import Runs
@@ -75,7 +75,7 @@ def analyse(runs: Runs, metric: str, margin: float) -> list[Analysis]:
 def _separability(method: Method, margin: float) -> Iterator[Separability]:
     for plane in method.planes():
         for scores in paired_scores((method, plane.cells)):
-            loss = Estimate.of(one_at_a_time_loss(plane, scores))
+            loss = one_at_a_time_loss(plane, scores).estimate(GAP)
             yield Separability(plane, *valley_slope(plane, scores, margin), loss)
 
 
@@ -85,15 +85,16 @@ def _best(experiment: Experiment, root: Path) -> Iterator[Best]:
         if finished := [run for run in cell.runs.values() if not run.diverged]:
             (scores,) = paired_scores((method, method.cells))
             is_fair = cell in scores.cells and len(scores.errors) > 1
-            words = ["wdd", "fit", "--config", str(RunFolder(root / finished[0].folder).config)]
-            words += [
-                word for flag in method.axes if flag in cell.point for word in _option(flag, cell.point[flag])
-            ]
-            yield Best(method, Estimate.of(scores.at_best() if is_fair else []), shlex.join(words))
+            held_out = scores.outcome().estimate(ERROR) if is_fair else Estimate()
+            yield Best(method, held_out, _command(method, RunFolder(root / finished[0].folder)))
 
 
-def _option(flag: str, value: float) -> tuple[str, str]:
-    return f"--{flag}", f"{value:.12g}"
+def _command(method: Method, run: RunFolder) -> str:
+    """The run's config is enough to repeat it. The flags show the reader what was tuned."""
+    words = ["wdd", "fit", "--config", str(run.config)]
+    for flag, value in method.held().items():
+        words += [f"--{flag}", f"{value:.12g}"]
+    return shlex.join(words)
 
 
 def _estimate_columns(name: str, estimate: Estimate) -> Row:
@@ -156,7 +157,7 @@ def _cell_rows(analysis: Analysis) -> Iterator[Row]:
                 "seeds": len(cell.runs),
                 "diverged": cell.diverged,
                 "pending": len(cell.pending),
-                **_estimate_columns("error", Estimate.of(cell.errors)),
+                **_estimate_columns("error", Estimate.of(cell.errors, ERROR)),
                 "error_min": min(cell.errors, default=None),
                 "error_max": max(cell.errors, default=None),
                 "decay_kept": cell.kept,

@@ -80,7 +80,7 @@ def plain(label: str, detail: str = "") -> str:
 def legend_below(figure: Figure, entries: dict[str, Artist]) -> None:
     """One legend for the figure, in as many columns as fit."""
     if entries:
-        inches_each = 0.6 + 0.062 * max(map(len, entries))
+        inches_each = 0.45 + 0.058 * max(map(len, entries))
         columns = max(1, int(figure.get_figwidth() / inches_each))
         figure.set_figheight(figure.get_figheight() + 0.17 * (math.ceil(len(entries) / columns) - 1))
         figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
@@ -97,8 +97,14 @@ def log_places(values: Sequence[float]) -> np.ndarray:
 def ticks(values: Sequence[float], places: np.ndarray, most: int) -> tuple[list[float], list[str]]:
     """Places and labels for those of the values that have room, at three digits."""
     room = (places[-1] - places[0]) / most
-    shown: dict[float, str] = {}
+    shown: dict[float, float] = {}
     for value, place in zip(values, places, strict=True):
         if not shown or place - max(shown) >= room:
-            shown[float(place)] = number(float(f"{value:.3g}"))
-    return list(shown), list(shown.values())
+            shown[float(place)] = value
+    scientific_below = 0.1 if any(0 < value < 1e-3 for value in values) else 0
+    return list(shown), [
+        np.format_float_scientific(value, precision=2, trim="-", exp_digits=1).replace(".e", "e")
+        if 0 < value < scientific_below
+        else number(float(f"{value:.3g}"))
+        for value in shown.values()
+    ]

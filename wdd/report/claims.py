@@ -10,8 +10,8 @@ import numpy as np
 from wdd.decay.rules import PowerRule, Step
 from wdd.decay.wording import count
 from wdd.report.grid import DIVERGED_ERROR, LR, WEIGHT_DECAY, Cell, Experiment, Method, Plane
-from wdd.report.intervals import Estimate, Verdict, read_against
-from wdd.report.tuning import one_at_a_time_loss, paired_scores
+from wdd.report.intervals import GAP, Estimate, Verdict, read_against
+from wdd.report.tuning import Outcome, Scores, one_at_a_time_loss, paired_scores
 from wdd.report.wording import describe, symbol
 
 CLAIMS = {
@@ -19,6 +19,8 @@ CLAIMS = {
     2: "The gap between Adam and AdamW is small",
     3: "Decoupling does little to separate the hyper-parameters",
 }
+_NEGLIGIBLE = "decay is negligible"
+_LOST = "every run of both diverged"
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,9 @@ class Finding:
     @property
     def verdict(self) -> Verdict:
         verdict = read_against(self.interval, self.margin)
-        # Two diverged runs tie at 100%, which does not make them alike.
-        return "inconclusive" if verdict == "equivalent" and self.diverged else verdict
+        # Two diverged runs tie at 100%, which does not make them alike. Nor does a want of seeds.
+        is_open = self.diverged or any(p.difference.seeds < 2 and _LOST not in p.remarks for p in self.parts)
+        return "inconclusive" if verdict == "equivalent" and is_open else verdict
 
     @property
     def notes(self) -> list[str]:
@@ -96,7 +99,7 @@ def judge_claims(experiment: Experiment, margin: float) -> list[Finding]:
 
 
 def _overall(parts: list[Finding]) -> Finding:
-    """Different if any part is, and equivalent if all those tested are. It quotes the deciding part."""
+    """Different if any part is, and equivalent if all are. It quotes the deciding part."""
 
     def weight(part: Finding) -> tuple[int, float]:
         rank = ["no verdict", "equivalent", "inconclusive", "different"].index(part.verdict)
@@ -107,13 +110,10 @@ def _overall(parts: list[Finding]) -> Finding:
         return deciding
     tally = [part.verdict for part in parts]
     remarks = [", ".join(f"{tally.count(verdict)} {verdict}" for verdict in sorted(set(tally)))]
-    if all(_NEGLIGIBLE in part.remarks for part in parts if part.difference.seeds):
+    if deciding.difference.seeds and all(_NEGLIGIBLE in p.remarks for p in parts if p.difference.seeds):
         remarks.append(f"{_NEGLIGIBLE} in all of them, so they do not test the claim")
     scope = f"overall, on {len(parts)} settings; the gap quoted is {deciding.scope}"
     return replace(deciding, scope=scope, remarks=tuple(remarks), parts=tuple(parts))
-
-
-_NEGLIGIBLE = "decay is negligible"
 
 
 @dataclass(frozen=True)
@@ -129,24 +129,20 @@ class _Comparer:
         findings = []
         for one, other in _level_cells(self.first, self.second):
             shown = {f: v for f, v in one.point.items() if f in (*self.first.axes, WEIGHT_DECAY)}
-            errors = [
-                scores.at_best() for scores in paired_scores((self.first, [one]), (self.second, [other]))
-            ]
-            remarks = [_NEGLIGIBLE] * (one.negligible and other.negligible)
-            if errors and np.all(np.array(errors) == DIVERGED_ERROR):
-                finding = self._finding(f"at {describe(shown)}", [], [], ["every run of both diverged"])
-            else:
-                finding = self._finding(f"at {describe(shown)}", errors, errors, remarks)
+            sides = paired_scores((self.first, [one]), (self.second, [other]))
+            remarks = [_NEGLIGIBLE] if one.negligible and other.negligible else []
+            if sides and all(np.all(side.errors == DIVERGED_ERROR) for side in sides):
+                sides, remarks = [], [_LOST]
+            finding = self._finding(f"at {describe(shown)}", sides, [s.outcome() for s in sides], remarks)
             findings.append(replace(finding, kept=(one.kept, other.kept)))
         return findings
 
     def at_best(self) -> Finding:
         """A comparison of the two methods, each at the cell that other seeds choose for it."""
         sides = paired_scores((self.first, self.first.cells), (self.second, self.second.cells))
-        errors = [side.at_best() for side in sides]
         scope = "each at its best" if self.first.axes or self.second.axes else "at one setting each, untuned"
         remarks = self._grid_remarks([self.first.cells, self.second.cells], [side.cells for side in sides])
-        return self._finding(scope, errors, errors, remarks)
+        return self._finding(scope, sides, [side.outcome() for side in sides], remarks)
 
     def tuning_losses(self) -> Iterator[Finding]:
         """For each pair of axes that both methods span, how much each loses by tuning one at a time."""
@@ -159,8 +155,8 @@ class _Comparer:
         sides = paired_scores(*((plane.method, plane.cells) for plane in planes))
         return self._finding(
             f"error lost by tuning {symbol(planes[0].x)} and {symbol(planes[0].y)} one at a time",
+            sides,
             [one_at_a_time_loss(plane, side) for plane, side in zip(planes, sides, strict=False)],
-            [side.at_best() for side in sides],
             self._grid_remarks([plane.cells for plane in planes], [side.cells for side in sides]),
         )
 
@@ -175,16 +171,16 @@ class _Comparer:
         return remarks
 
     def _finding(
-        self, scope: str, values: list[np.ndarray], errors: list[np.ndarray], remarks: list[str]
+        self, scope: str, sides: list[Scores], outcomes: list[Outcome], remarks: list[str]
     ) -> Finding:
-        """From each side's values by seed, and the errors of the runs behind them."""
         finding = partial(Finding, self.claim, self.first.label, self.second.label, scope, self.margin)
-        if not values:
+        if not sides:
             return finding(Estimate(), remarks=tuple(remarks or ["no seed has ended on both sides"]))
+        first, second = outcomes
         return finding(
-            Estimate.of(values[0] - values[1], self.least_spread),
-            values=(float(values[0].mean()), float(values[1].mean())),
-            diverged=int(np.sum(np.array(errors) == DIVERGED_ERROR)),
+            Estimate.of(first.values - second.values, GAP, self.least_spread, first.unseen + second.unseen),
+            values=(float(first.values.mean()), float(second.values.mean())),
+            diverged=sum(int(np.sum(side.at_best() == DIVERGED_ERROR)) for side in sides),
             remarks=tuple(remarks),
         )
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +19,7 @@ from wdd.report.wording import describe, symbol
 from wdd.runs.tables import Runs
 
 _MOST_PANELS = 12
-_DIVERGED = {"marker": "x", "linestyle": "none", "markersize": 6, "clip_on": False}
+_DIVERGED: dict[str, Any] = {"marker": "x", "linestyle": "none", "markersize": 6, "clip_on": False}
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,11 @@ def error_by_setting(experiment: Experiment, error_name: str) -> Picture | None:
         cells, style = method.along(flag), line_style(index)
         x = np.array([places[cell.point[flag]] for cell in cells])
         # A missing or diverged cell is a gap in the line.
-        errors = pd.DataFrame([[] if cell.diverged else cell.errors for cell in cells], dtype=float) * 100
-        (entries[_label(method, flag)],) = axes.plot(x, errors.mean(axis=1), "o", markersize=4, **style)
-        axes.vlines(x, errors.min(axis=1), errors.max(axis=1), color=style["color"], linewidth=0.9)
-        _mark(axes, x, errors.mean(axis=1).to_numpy(), cells, index)
+        errors = [cell.errors if cell.runs and not cell.diverged else [np.nan] for cell in cells]
+        means, *ends = ([100 * reduce(each) for each in errors] for reduce in (fmean, min, max))
+        (entries[_label(method, flag)],) = axes.plot(x, means, "o", markersize=4, **style)
+        axes.plot([x, x], ends, color=style["color"], linewidth=0.8, marker="_", markeredgewidth=0.8)
+        _mark(axes, x, np.array(means), cells, index)
     if any(cell.negligible for cell in experiment.cells):
         entries["decay negligible"] = Line2D(
             [], [], color="0.3", linestyle="none", marker="o", mfc="white", ms=4
@@ -116,7 +119,8 @@ def error_by_epoch(experiment: Experiment, history: History) -> Picture | None:
     longest = max(map(len, rows))
     # Methods may each have a range of their own, so a panel holds the n-th value of each.
     ranks = np.unique(np.linspace(0, longest - 1, min(longest, _MOST_PANELS)).round().astype(int))
-    figure, grid = panels(len(ranks), (2.7, 2.25) if longest > 1 else (4.6, 2.9), 4, sharey=True)
+    size = (2.9, 2.4) if longest > 1 else (4.6, 2.9)
+    figure, grid = panels(len(ranks), size, 3 if len(ranks) < 10 else 4, sharey=True)
     for axes, rank in zip(grid, ranks, strict=True):
         cells = {index: row[rank] for index, row in enumerate(rows) if rank < len(row)}
         _panel(axes, cells, flag, lambda cell: 100 * history.of(cell, "test/error"))
@@ -151,7 +155,8 @@ def _panel(axes: Axes, cells: dict[int, Cell], flag: str, errors_of: Callable[[C
         axes.set_title(next(iter(settings.values())))
     else:
         keys = [Line2D([], [], **line_style(index)) for index in cells]
-        axes.legend(keys, settings.values(), loc="upper right", handlelength=1.6, labelspacing=0.2)
+        look: dict[str, Any] = {"ncols": 2, "labelspacing": 0.2, "columnspacing": 1, "borderaxespad": 0}
+        axes.legend(keys, settings.values(), loc="lower center", bbox_to_anchor=(0.5, 1), **look)
     is_first = axes.get_subplotspec().is_first_col()  # type: ignore[union-attr]
     axes.set(xlabel="epoch", ylabel="test error, %" if is_first else "")
     axes.grid(axis="y", color="0.92")

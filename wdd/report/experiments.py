@@ -7,20 +7,20 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from wdd.decay.rules import PowerRule, Rule
+from wdd.decay.rules import Rule
 from wdd.decay.settings import rule_of
 from wdd.errors import require
 from wdd.report.grid import DIVERGED_ERROR, LR, WEIGHT_DECAY, Cell, Experiment, Method, Run
 from wdd.report.wording import describe, one_line
 from wdd.runs.tables import Runs
-from wdd.settings.flags import Flags, section
+from wdd.settings.flags import Flags
 
 METRICS = {
     "final": "final test error",
     "lowest": "lowest test error (epoch selected on the test set)",
 }
 _SEED = "seed_everything"
-_POWER_RULE = ("PowerRule", "wdd.PowerRule", "wdd.decay.rules.PowerRule")
+_POWER_RULE = ("wdd.PowerRule", "wdd.decay.rules.PowerRule")
 # More data or more steps make another experiment, not a better-tuned one.
 _NEVER_AXES = ("optimizer.decay.", "data.train_size", "data.test_size", "data.val_size", "trainer.max_")
 
@@ -155,9 +155,7 @@ def _cells(entries: list[_Entry], axes: list[str]) -> list[Cell]:
 def _rule(settings: Flags) -> Rule | None:
     """None for a user's own class: `rule_of` would import it, and the folder may be a stranger's."""
     decay = str(settings.get("optimizer.decay"))
-    if decay in _POWER_RULE:
-        return PowerRule(**section(settings, "optimizer.decay"))
-    return rule_of(settings) if decay.isidentifier() else None
+    return rule_of(settings) if decay.isidentifier() or decay in _POWER_RULE else None
 
 
 def _differences(settings: Sequence[Flags]) -> list[Flags]:

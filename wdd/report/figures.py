@@ -1,6 +1,7 @@
 """Which figures an experiment gets, with their names and captions."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import matplotlib as mpl
@@ -12,6 +13,7 @@ from wdd.report.grid import Experiment, Plane
 from wdd.report.wording import symbol
 from wdd.runs.folder import folder_name
 
+_MOST_METHODS = 12
 _CAPTIONS = {
     "1a": "The effective decay factor that the runs logged, at each method's best setting.",
     "1b": "Error against {axis}, on a log axis. Points are means over seeds, and bars run from the lowest "
@@ -32,6 +34,7 @@ class Drawn(NamedTuple):
 
 def draw_curves(experiment: Experiment, history: curves.History, metric: str) -> list[Drawn]:
     """Those of Figures 1a, 1b and 2 that the experiment has runs for."""
+    experiment, omission = _legible(experiment)
     with mpl.rc_context(STYLE):
         pictures = {
             "1a": curves.effective_decay(experiment, history),
@@ -40,7 +43,7 @@ def draw_curves(experiment: Experiment, history: curves.History, metric: str) ->
         }
     axis = symbol(curves.main_axis(experiment) or "")
     return [
-        Drawn(f"figure{number}", f"Figure {number}. {_CAPTIONS[number].format(axis=axis)}", picture)
+        Drawn(f"figure{number}", f"Figure {number}. {_CAPTIONS[number].format(axis=axis)}{omission}", picture)
         for number, picture in pictures.items()
         if picture
     ]
@@ -48,6 +51,7 @@ def draw_curves(experiment: Experiment, history: curves.History, metric: str) ->
 
 def draw_heatmaps(experiment: Experiment, metric: str, *, interpolate: bool) -> Iterator[Drawn]:
     """Figure 3 or Figure 4, for each pair of axes that form a grid."""
+    experiment, omission = _legible(experiment)
     number = "3" if interpolate else "4"
     planes: dict[tuple[str, str], list[Plane]] = {}
     for plane in (plane for method in experiment.methods for plane in method.planes()):
@@ -56,4 +60,13 @@ def draw_heatmaps(experiment: Experiment, metric: str, *, interpolate: bool) -> 
         with mpl.rc_context(STYLE):
             picture = surfaces.heatmap(panels, METRICS[metric], interpolate=interpolate)
         suffix = folder_name("-".join(flag.removeprefix("optimizer.") for flag in axes))
-        yield Drawn(f"figure{number}-{suffix}", f"Figure {number}. {_CAPTIONS[number]}", picture)
+        yield Drawn(f"figure{number}-{suffix}", f"Figure {number}. {_CAPTIONS[number]}{omission}", picture)
+
+
+def _legible(experiment: Experiment) -> tuple[Experiment, str]:
+    """The experiment with no more methods than a figure can tell apart, and a caption's words for that."""
+    if len(experiment.methods) <= _MOST_METHODS:
+        return experiment, ""
+    ranked = sorted((m for m in experiment.methods if m.ended), key=lambda method: method.best.error)
+    omission = f" Only the best {_MOST_METHODS} of {len(experiment.methods):,} methods are drawn."
+    return replace(experiment, methods=ranked[:_MOST_METHODS]), omission

@@ -98,11 +98,8 @@ class Method:
     def along(self, *axes: str) -> list[Cell]:
         """The cells that differ from the best one only on these axes, in their order."""
         held = {flag: value for flag, value in self.best.point.items() if flag not in axes}
-        return [
-            cell
-            for cell in self.cells
-            if all(flag in cell.point for flag in axes) and held.items() <= cell.point.items()
-        ]
+        flags = {*held, *axes}
+        return [c for c in self.cells if c.point.keys() == flags and held.items() <= c.point.items()]
 
     def held(self, *axes: str) -> dict[str, float]:
         """Where `along` holds this method's other axes."""

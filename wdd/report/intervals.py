@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 LEVEL = 0.95
+# The values that a quantity can take, beyond which no interval need reach.
+ANY, ERROR, GAP = (-math.inf, math.inf), (0.0, 1.0), (-1.0, 1.0)
 
 Verdict = Literal["equivalent", "different", "inconclusive", "no verdict"]
 
@@ -20,15 +22,25 @@ class Estimate:
     mean: float = math.nan
     standard_error: float = math.nan
     seeds: int = 0
+    limits: tuple[float, float] = ANY
 
     @classmethod
-    def of(cls, values: ArrayLike, least_spread: float = 0.0) -> "Estimate":
-        """From one value for each seed. Their standard deviation is taken to be at least `least_spread`."""
+    def of(
+        cls, values: ArrayLike, limits: tuple[float, float] = ANY, least_spread: float = 0, unseen: float = 0
+    ) -> "Estimate":
+        """From one value for each seed.
+
+        Args:
+            values: The values.
+            limits: What the quantity cannot exceed.
+            least_spread: The lowest standard deviation to believe.
+            unseen: Variance that the values share, and so cannot show.
+        """
         values = np.asarray(values, dtype=float)
         if len(values) < 2:
             return cls(float(values[0]), seeds=1) if len(values) else cls()
-        spread = max(float(values.std(ddof=1)), least_spread)
-        return cls(float(values.mean()), spread / math.sqrt(len(values)), len(values))
+        spread = max(math.sqrt(values.var(ddof=1) + unseen), least_spread)
+        return cls(float(values.mean()), spread / math.sqrt(len(values)), len(values), limits)
 
     def interval(self, comparisons: int = 1) -> tuple[float, float]:
         """The 95% interval, widened (Bonferroni) so that this many of them hold together.
@@ -37,7 +49,8 @@ class Estimate:
         [-0.484, 4.484]
         """
         reach = float(stdtrit(self.seeds - 1, 1 - (1 - LEVEL) / (2 * comparisons))) * self.standard_error
-        return self.mean - reach, self.mean + reach
+        low, high = np.clip([self.mean - reach, self.mean + reach], *self.limits).tolist()
+        return low, high
 
 
 def read_against(interval: tuple[float, float], margin: float) -> Verdict:

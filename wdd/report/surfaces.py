@@ -19,7 +19,7 @@ _COLOUR_MAP = "viridis_r"
 _PIXELS = 240
 _MOST_ANNOTATED = 16
 _BLANKS: dict[str, dict[str, Any]] = {
-    "not run yet": {"facecolor": "white", "edgecolor": "0.75", "hatch": "////", "linewidth": 0},
+    "not run": {"facecolor": "white", "edgecolor": "0.75", "hatch": "////", "linewidth": 0},
     "diverged": {"facecolor": "#f6d5d0", "edgecolor": "#e59a90", "hatch": "xxx", "linewidth": 0},
 }
 _MARKS: dict[str, dict[str, Any]] = {
@@ -43,7 +43,7 @@ def heatmap(planes: list[Plane], error_name: str, *, interpolate: bool) -> Pictu
     bar = figure.colorbar(
         scale, ax=grid, label=label, extend="max" if is_capped else "neither", pad=0.02, aspect=26
     )
-    bar.outline.set_visible(False)  # type: ignore[operator]
+    bar.outline.set_visible(False)
     legend_below(figure, entries)
     return figure
 
@@ -63,7 +63,7 @@ def _colour_scale(errors: np.ndarray) -> tuple[ScalarMappable, bool]:
 def bilinear(
     errors: np.ndarray, xs: np.ndarray, ys: np.ndarray, at_x: np.ndarray, at_y: np.ndarray
 ) -> np.ndarray:
-    """Each pixel as a weighted mean of the known cells around it, so that none overshoots them."""
+    """Each pixel as a weighted mean of the known cells around it, so that none overshoots."""
     across = np.array([np.interp(at_x, xs, unit) for unit in np.eye(len(xs))])
     down = np.array([np.interp(at_y, ys, unit) for unit in np.eye(len(ys))]).T
     with np.errstate(invalid="ignore"):
@@ -73,7 +73,7 @@ def bilinear(
 def _panel(
     axes: Axes, plane: Plane, errors: np.ndarray, scale: ScalarMappable, interpolate: bool
 ) -> dict[str, Artist]:
-    """Draw one plane, and return what its legend needs. Figure 4's cells are of one size, to hold a number."""
+    """Draw one plane, and return its legend. Figure 4's cells are of one size, to hold a number."""
     xs, ys = (log_places(axis) if interpolate else np.arange(len(axis)) for axis in (plane.xs, plane.ys))
     x_edges, y_edges = _edges(xs), _edges(ys)
     colours: dict[str, Any] = {"norm": scale.norm, "cmap": scale.cmap}
@@ -106,7 +106,7 @@ def _edges(places: np.ndarray) -> np.ndarray:
 def _annotate(axes: Axes, plane: Plane, scale: ScalarMappable) -> None:
     for cell in plane.cells:
         if cell.runs:
-            is_dark = not cell.diverged and scale.norm(100 * cell.error) > 0.45
+            is_dark = not cell.diverged and 100 * cell.error > np.interp(0.45, (0, 1), scale.get_clim())
             row, column = plane.place(cell)
             look: dict[str, Any] = {"ha": "center", "va": "center_baseline", "size": 7, "in_layout": False}
             axes.text(column, row - 0.05, _cell_text(cell), color="white" if is_dark else "black", **look)
@@ -126,7 +126,7 @@ def _blanks(
     boxes: dict[str, list[Rectangle]] = {}
     for row, column in np.argwhere(np.isnan(errors)):
         box = Rectangle((xs[column], ys[row]), xs[column + 1] - xs[column], ys[row + 1] - ys[row])
-        boxes.setdefault("diverged" if (row, column) in diverged else "not run yet", []).append(box)
+        boxes.setdefault("diverged" if (row, column) in diverged else "not run", []).append(box)
     for name, some in boxes.items():
         axes.add_collection(PatchCollection(some, **_BLANKS[name]))
     return {name: Patch(**_BLANKS[name]) for name in boxes}

@@ -2,13 +2,25 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from wdd.report.grid import DIVERGED_ERROR, Cell, Method, Plane
 from wdd.report.intervals import Estimate
+
+
+class Outcome(NamedTuple):
+    """What tuning gave on each seed, and the variance that comes of the seeds' sharing their choosers."""
+
+    values: np.ndarray
+    unseen: float
+
+    def estimate(self, limits: tuple[float, float]) -> Estimate:
+        return Estimate.of(self.values, limits, unseen=self.unseen)
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,20 @@ class Scores:
         """Each seed's error at the cell that other seeds chose for it."""
         return self.errors[np.arange(len(self.errors)), self.guides.argmin(axis=1)]
 
+    def outcome(self, score: "Callable[[Scores], np.ndarray]" = at_best) -> Outcome:
+        """A score of each seed, with an allowance for choices that could as well have fallen otherwise.
+
+        On the cells' means, scores differ only by what was chosen. That variance counts once more for each
+        seed that a chooser guides, and is 0 if every seed gets the same choice.
+        """
+        seeds = len(self.errors)
+        on_means = score(replace(self, errors=np.tile(self.errors.mean(axis=0), (seeds, 1))))
+        return Outcome(score(self), _choosers(seeds) * float(on_means.var(ddof=1)) if seeds > 1 else 0.0)
+
+
+def _choosers(seeds: int) -> int:
+    return max(1, (seeds - 1) // 2)
+
 
 def other_seeds(errors: np.ndarray) -> np.ndarray:
     """For each seed, the mean of the next ⌊(n − 1)/2⌋ in a ring. One seed has only itself.
@@ -38,8 +64,8 @@ def other_seeds(errors: np.ndarray) -> np.ndarray:
     >>> other_seeds(np.array([0.0, 1, 2, 3, 4]))
     array([1.5, 2.5, 3.5, 2. , 0.5])
     """
-    choosers = max(1, (len(errors) - 1) // 2)
-    return sum(np.roll(errors, -ahead, axis=0) for ahead in range(1, choosers + 1)) / choosers
+    choosers = _choosers(len(errors))
+    return np.mean([np.roll(errors, -ahead, axis=0) for ahead in range(1, choosers + 1)], axis=0)
 
 
 def paired_scores(*groups: tuple[Method, list[Cell]]) -> list[Scores]:
@@ -68,11 +94,15 @@ def _fullest_seeds(groups: Sequence[list[Cell]]) -> list[int]:
     return sorted(order[: max(merits)[2]])
 
 
-def one_at_a_time_loss(plane: Plane, scores: Scores) -> np.ndarray:
+def one_at_a_time_loss(plane: Plane, scores: Scores) -> Outcome:
     """For each seed, the error lost by tuning one axis and then the other, against searching the grid.
 
     It is the mean over both orders and every starting value, bar those at which every run diverged.
     """
+    return scores.outcome(partial(_losses, plane))
+
+
+def _losses(plane: Plane, scores: Scores) -> np.ndarray:
     errors = plane.spread(scores.cells, scores.errors)
     guides = np.nan_to_num(plane.spread(scores.cells, scores.guides), nan=np.inf)
     reached = [
@@ -103,7 +133,7 @@ def valley_slope(plane: Plane, scores: Scores, margin: float) -> tuple[Estimate,
         if x > 0 and len(mean) > 2 and min(mean[0], mean[-1]) > mean.min() + margin:
             log_xs.append(math.log(x))
             best_log_ys.append([_lowest_point(np.log(ys[rows]), curve) for curve in curves])
-    if len(log_xs) < 2:
+    if len(log_xs) < max(2, len(plane.xs) / 4):  # in a wide grid, a few pass by luck
         return Estimate(), len(log_xs)
     return Estimate.of(np.polyfit(log_xs, best_log_ys, 1)[0]), len(log_xs)
 

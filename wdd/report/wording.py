@@ -33,7 +33,7 @@ def one_line(text: object) -> str:
 
 def percent(share: float | None) -> str:
     """A share, or a dash where there is none."""
-    return "–" if share is None or math.isnan(share) else f"{100 * share:.2f}%"
+    return "–" if share is None or math.isnan(share) else f"{share:.2%}".replace("-", "−")
 
 
 def signed(value: float, scale: float = 100) -> str:
