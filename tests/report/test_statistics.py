@@ -116,6 +116,15 @@ def test_many_cells_to_choose_from_do_not_flatter_a_method(seeds, gap):
         assert [f.verdict for f in found].count("different" if gap else "equivalent") > 0.9 * TRIALS
 
 
+@pytest.mark.parametrize(("seeds", "least"), [(3, 0.93), (5, 0.91), (10, 0.87)])
+def test_cells_within_noise_of_the_best_are_the_hardest_case(seeds, least):
+    ties = valley(0).reshape(-1, 1)
+    found = [
+        judge_claims(experiment, MARGIN)[0] for experiment in trials(seeds, l2=ties + 0.03, decoupled=ties)
+    ]
+    assert least < coverage([finding.interval for finding in found], 0.03) < 0.99
+
+
 @pytest.mark.parametrize(("seeds", "slope"), [(3, -1), (5, -1), (5, 0), (3, -0.5)])
 def test_separability_intervals_cover(seeds, slope):
     scores = [scored(experiment.methods[0]) for experiment in trials(seeds, l2=valley(slope))]
