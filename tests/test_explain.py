@@ -56,12 +56,15 @@ def test_kept_is_what_the_optimizer_keeps(ask, rule):
     assert answer["kept"] == pytest.approx(kept, rel=1e-12)
 
 
-def test_it_imports_nothing_heavy():
+@pytest.mark.parametrize("arguments", [EXAMPLE, "--config adamw.yaml"])
+def test_it_imports_nothing_heavy(arguments):
     code = (
         "import sys; from wdd.cli import main; assert main(sys.argv[1:]) == 0;"
         "assert not {'torch', 'lightning', 'numpy', 'matplotlib'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", code, "explain", *EXAMPLE.split()], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-c", code, "explain", *arguments.split()], check=True, capture_output=True
+    )
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,8 @@ def descend(
     loss: Loss, start: "Tensor", *, decay: str | Rule, weight_decay: float, lrs: Sequence[float]
 ) -> Trace:
     """Take a full-batch step of `wdd.SGD` from `start` at each learning rate. α is the largest of them."""
+    import torch
+
     from wdd.optim import SGD
 
     require(lrs and min(lrs) > 0, "Theorem 1 needs a learning rate above 0 at every step")
@@ -69,12 +71,11 @@ def descend(
     optimizer = SGD([theta], lr=peak, weight_decay=weight_decay, decay=trace.rule)
     for lr in lrs:
         optimizer.param_groups[0]["lr"] = lr
-        optimizer.zero_grad()
-        loss(theta).backward()
+        [gradient] = torch.autograd.grad(loss(theta), theta)
         factor = trace.rule.effective(Step(weight_decay, peak, lr))
         before = trace.effective[-1] if trace.effective else factor
         weights = theta.detach()
-        norms = [float((theta.grad + each * weights).norm()) for each in (factor, before)]
+        norms = [float((gradient + each * weights).norm()) for each in (factor, before)]
         require(math.isfinite(norms[0]), f"gradient descent diverged under {trace.rule.name}: lower lr or λ")
         trace.lr.append(lr)
         trace.effective.append(factor)
@@ -82,6 +83,7 @@ def descend(
         trace.grad_norm.append(norms[0])
         trace.larger_norm.append(max(norms))
         trace.bound.append(abs(factor - before) * trace.weight_norm[-1] / 2)
+        theta.grad = gradient
         optimizer.step()
     return trace
 

@@ -102,10 +102,10 @@ class Forecast:
         first, last, lowest, highest = factors[0], factors[-1], min(factors), max(factors)
         if math.isclose(lowest, highest):
             return f"stays at {number(first)}"
-        if (first, last) == (lowest, highest):
+        if math.isclose(first, lowest) and math.isclose(last, highest):
             growth = f" (×{number(last / first)})" if first > 0 and last < math.inf else ""
             return f"rises from {number(first)} to {number(last)}{growth}"
-        if (first, last) == (highest, lowest):
+        if math.isclose(first, highest) and math.isclose(last, lowest):
             return f"falls from {number(first)} to {number(last)}"
         return f"moves between {number(lowest)} and {number(highest)}"
 

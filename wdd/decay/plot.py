@@ -12,6 +12,7 @@ from wdd.errors import require
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 _FORMATS = (".png", ".pdf", ".svg")
 
@@ -29,18 +30,17 @@ def plot_effective(
         styles: Arguments of `Axes.plot` by label, such as a colour.
     """
     dashes = ("-", "--", "-.", ":")  # curves often coincide
-    lines, labels = [], []
+    curves: dict[str, Line2D] = {}
     for label, forecast in forecasts.items():
         factors = [point.effective or math.nan for point in forecast.points]
         if not any(map(math.isfinite, factors)):
             continue
         epochs = [point.step / forecast.steps_per_epoch for point in forecast.points]
-        style = {"linestyle": dashes[len(lines) % len(dashes)], **(styles or {}).get(label, {})}
-        lines += axes.plot([*epochs, forecast.epochs], [*factors, factors[-1]], label=label, **style)
-        labels.append(label)
+        style = {"linestyle": dashes[len(curves) % len(dashes)], **(styles or {}).get(label, {})}
+        [curves[label]] = axes.plot([*epochs, forecast.epochs], [*factors, factors[-1]], label=label, **style)
     axes.set(xlabel="epoch", ylabel="effective decay factor, d / lr", yscale="log")
-    if lines:
-        for text in axes.legend(lines, labels).get_texts():
+    if curves:
+        for text in axes.legend(curves.values(), curves.keys()).get_texts():
             text.set_parse_math(False)
 
 

@@ -1,15 +1,12 @@
 """The optimizer steps in an epoch, found without opening the data."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from wdd.data.settings import DataSettings, steps_per_epoch
 from wdd.decay.length import length_of
 from wdd.decay.settings import whole
 from wdd.errors import InputError, require
 from wdd.settings.flags import Flags
-
-if TYPE_CHECKING:
-    from wdd.data.settings import DataSettings
 
 TRAINING_IMAGES = {"cifar10": 50_000, "cifar100": 50_000, "fashion_mnist": 60_000, "digits": 1437}
 DATA_FLAGS = ("data.source", "data.batch_size", "data.train_size", "data.val_size")
@@ -51,13 +48,9 @@ class Epoch:
             source = self.flags.get("data.source")
             cause = f"the size of {source} is not known without reading it: " if source and not images else ""
             raise InputError(f"{cause}give --steps_per_epoch, or --train_size and --batch_size")
-        from wdd.data import steps_per_epoch
-
         return length_of(self.flags, steps_per_epoch(images, batch_size)).steps_per_epoch
 
-    def _data(self) -> "DataSettings":
-        from wdd.data.settings import DataSettings
-
+    def _data(self) -> DataSettings:
         given = [flag for flag in DATA_FLAGS if flag in self.flags]
         return DataSettings(**{flag.removeprefix("data."): self.flags[flag] for flag in given})
 
