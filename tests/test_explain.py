@@ -147,7 +147,7 @@ def test_the_known_sizes(tmp_path):
 @pytest.mark.parametrize("config", sorted(path.name for path in SHIPPED.glob("*.yaml")))
 def test_every_shipped_config_is_explained_within_100_columns(say, config):
     lines = say(f"--config adamw --config {config}").splitlines()
-    assert lines[0].startswith("Rule")
+    assert lines[0].startswith("rule")
     assert max(map(len, lines)) < 100
 
 
@@ -175,7 +175,7 @@ def test_json_has_no_infinity(ask):
 
 def test_flags_that_change_nothing_are_named(say):
     neighbours = "--trainer.min_epochs 1 --trainer.limit_test_batches 1 --optimizer.lr_decay 0"
-    assert "Ignored    --trainer.min_epochs, --trainer.limit_test" in say(f"{EXAMPLE} {neighbours}")
+    assert "ignored    --trainer.min_epochs, --trainer.limit_test" in say(f"{EXAMPLE} {neighbours}")
 
 
 def test_plot(say, tmp_path):

@@ -77,7 +77,7 @@ def test_a_failure_of_the_bound_would_be_reported():
 def test_the_command(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["theorem"]) == 0
-    fixed, decoupled = (text for text in capsys.readouterr().out.splitlines() if text.startswith("Result"))
+    fixed, decoupled = (text for text in capsys.readouterr().out.splitlines() if text.startswith("result"))
     assert "did not converge" in fixed
     assert "held at all 1,000 steps" in fixed
     assert "converged" in decoupled

@@ -127,7 +127,7 @@ def _logistic_regression(seed: int) -> tuple[Loss, "Tensor"]:
     return lambda theta: torch.nn.functional.binary_cross_entropy_with_logits(inputs @ theta, labels), start
 
 
-def draw(traces: Sequence[Trace]) -> "Figure":
+def draw(traces: Sequence[Trace]) -> "figure":
     """A panel for each rule: the gradient norm by step, against the bound."""
     from matplotlib.figure import Figure
 
@@ -168,9 +168,9 @@ def describe(trace: Trace) -> list[str]:
     else:
         bound = f"the bound held at all {count(len(trace.lr), 'step')}"
     return [
-        line("Rule", f"{trace.rule.name}: {trace.rule.equation}"),
+        line("rule", f"{trace.rule.name}: {trace.rule.equation}"),
         *(line("", "".join(f"{cell:12}" for cell in row).rstrip()) for row in rows),
-        line("Result", f"{outcome}: ‖∇f‖ ends at {number(trace.grad_norm[-1])}; {bound}"),
+        line("result", f"{outcome}: ‖∇f‖ ends at {number(trace.grad_norm[-1])}; {bound}"),
     ]
 
 
@@ -201,10 +201,10 @@ def main(argv: list[str]) -> int:
     rules = [rule_of({"optimizer": "wdd.SGD", "optimizer.decay": name}) or name for name in names]
     traces = demonstrate(rules, schedule=Schedule(floor=floor), **options)
     print(
-        line("Problem", f"logistic regression, {_SAMPLES} samples, {_FEATURES} weights, full-batch wdd.SGD")
+        line("problem", f"logistic regression, {_SAMPLES} samples, {_FEATURES} weights, full-batch wdd.SGD")
     )
     for trace in traces:
         print("", *describe(trace), sep="\n")
     save_figure(draw(traces), path)
-    print("", line("Figure", str(path)), sep="\n")
+    print("", line("figure", str(path)), sep="\n")
     return 1 if any(trace.violations for trace in traces) else 0

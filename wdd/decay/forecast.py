@@ -90,9 +90,9 @@ class Forecast:
         if self.peak_per_step:
             strength += f", λ′ = {number(self.peak_per_step)}"
         return [
-            line("Rule", f"{self.rule.name}: {self.rule.equation}"),
-            line("Decay", f"{strength}; effective factor {self._movement()}"),
-            line("Kept", self._outcome()),
+            line("rule", f"{self.rule.name}: {self.rule.equation}"),
+            line("decay", f"{strength}; effective factor {self._movement()}"),
+            line("kept", self._outcome()),
         ]
 
     def _movement(self) -> str:
@@ -129,9 +129,9 @@ def forecast(
 
     >>> run = dict(schedule=Schedule(), steps_per_epoch=98, total_steps=9800)
     >>> print(*forecast("fixed", lr=1e-3, weight_decay=1e-2, **run).lines(), sep="\\n")
-    Rule       fixed: d = α·λ
-    Decay      λ = 0.01, λ′ = 1e-5; effective factor rises from 0.01 to 40.53 (×4,053)
-    Kept       90.665% of the weights' size after 100 epochs, by decay alone
+    rule       fixed: d = α·λ
+    decay      λ = 0.01, λ′ = 1e-5; effective factor rises from 0.01 to 40.53 (×4,053)
+    kept       90.665% of the weights' size after 100 epochs, by decay alone
 
     Raises:
         DecayTooStrongError: If a step would have d ≥ 1.

@@ -104,12 +104,12 @@ class Answer:
         """The summary, then `notes`, then the table of matches."""
         run = self.run
         length = f"{count(run.total_steps, 'step')}, {run.steps_per_epoch:,} an epoch"
-        texts = {"Run": f"{length}; {run.schedule.shape} schedule with peak lr {number(run.lr)}"}
+        texts = {"run": f"{length}; {run.schedule.shape} schedule with peak lr {number(run.lr)}"}
         if run.timescale_steps and run.timescale_epochs:
             timescale = f"{count(run.timescale_epochs, 'epoch')} ({count(run.timescale_steps, 'step')})"
-            texts["Timescale"] = f"{timescale}: 1/d at the peak lr"
-            texts["Transfer"] = self._transfer()
-            texts["Rounding"] = self._rounding()
+            texts["timescale"] = f"{timescale}: 1/d at the peak lr"
+            texts["transfer"] = self._transfer()
+            texts["rounding"] = self._rounding()
         if run.rule.in_gradient and run.weight_decay and self.sgd_momentum is not None:
             steady = number(run.weight_decay / (1 - self.sgd_momentum))
             texts["SGD"] = (
@@ -132,7 +132,7 @@ class Answer:
         return f"stock optimizers apply {parts}; wdd's carry it"
 
     def _table(self) -> list[str]:
-        rows = [("As rule", "λ", "Match", "Kept", "Used by")]
+        rows = [("as rule", "λ", "match", "kept", "used by")]
         for name, (other, exact) in self.matches.items():
             weight_decay = number(other.weight_decay) if other else "-"
             kept = "-" if other is None or other.kept is None else share(other.kept)

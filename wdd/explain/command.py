@@ -69,8 +69,8 @@ def main(argv: list[str]) -> int:
         return 0
     typed = [flag for layer in layers if not layer.origin for flag in layer.flags]
     notes = {
-        "Ignored": ", ".join(f"--{flag}" for flag in typed if not _is_read(flag)),
-        "Figure": options.plot,
+        "ignored": ", ".join(f"--{flag}" for flag in typed if not _is_read(flag)),
+        "figure": options.plot,
     }
     print(*answer.lines([line(label, text) for label, text in notes.items() if text]), sep="\n")
     return 0
