@@ -127,7 +127,7 @@ def _logistic_regression(seed: int) -> tuple[Loss, "Tensor"]:
     return lambda theta: torch.nn.functional.binary_cross_entropy_with_logits(inputs @ theta, labels), start
 
 
-def draw(traces: Sequence[Trace]) -> "figure":
+def draw(traces: Sequence[Trace]) -> "Figure":
     """A panel for each rule: the gradient norm by step, against the bound."""
     from matplotlib.figure import Figure
 
