@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 # Before torch loads. Tests run side by side, and subprocesses must sum in the same order as this process.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -14,3 +15,18 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def data_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch, data_cache):
+    """An empty current folder, from which configs can name the tests' networks."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WDD_CACHE_DIR", str(data_cache))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    yield tmp_path
+    torch.set_flush_denormal(False)  # `fit` turns it on for its process

@@ -11,10 +11,9 @@ import wdd
 from tests.decay.cases import CLOSED_FORM, kept_by_a_run
 from wdd.cli import main
 from wdd.data import DataSettings, load_data
-from wdd.data.sources.named import NAMES
+from wdd.data.settings import NAMED_SOURCES
 from wdd.decay.rules import RULES
 from wdd.explain.answer import LIBRARIES
-from wdd.explain.epoch import TRAINING_IMAGES
 from wdd.settings.files import SHIPPED
 
 EXAMPLE = "--decay fixed --lr 1e-3 --weight_decay 1e-2 --epochs 100 --steps_per_epoch 98"
@@ -140,8 +139,7 @@ def test_steps(ask, arguments, steps):
 
 
 def test_the_known_sizes(tmp_path):
-    assert set(TRAINING_IMAGES) == set(NAMES)
-    assert len(load_data(DataSettings("digits", cache_dir=str(tmp_path))).train) == TRAINING_IMAGES["digits"]
+    assert len(load_data(DataSettings("digits", cache_dir=str(tmp_path))).train) == NAMED_SOURCES["digits"]
 
 
 @pytest.mark.parametrize("config", sorted(path.name for path in SHIPPED.glob("*.yaml")))

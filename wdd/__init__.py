@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from wdd.optim import SGD, Adam, decay_groups
     from wdd.runs.tables import load_runs
 
+__version__ = "0.1.0"
 __all__ = [
     "SGD",
     "Adam",

@@ -1,8 +1,10 @@
 """Dispatch to a command, importing only what that command needs."""
 
+import os
 import sys
 from importlib import import_module
 
+from wdd import __version__
 from wdd.errors import InputError
 
 COMMANDS = {
@@ -34,7 +36,7 @@ def main(argv: list[str] | None = None) -> int:
         print(HELP.format(commands="\n".join(f"  {name:9}{job}" for name, (_, job) in COMMANDS.items())))
         return 0
     if command == "--version":
-        print("wdd", import_module("importlib.metadata").version("wdd"))
+        print("wdd", __version__)
         return 0
     if command not in COMMANDS:
         print(f"wdd: error: no command {command!r}; choose from {', '.join(COMMANDS)}", file=sys.stderr)
@@ -44,6 +46,9 @@ def main(argv: list[str] | None = None) -> int:
     module, function = COMMANDS[command][0].split(":")
     try:
         return getattr(import_module(module), function)(arguments)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + 13
     except (InputError, OSError) as error:
         print(f"wdd {command}: error: {error}", file=sys.stderr)
         return 2

@@ -60,7 +60,9 @@ def transcription(rules, direction):
     in_gradient = np.repeat([rule == "l2" for rule in rules], sizes)
     for t, s in enumerate(MULTIPLIERS, start=1):
         u, mean_v = direction(flat(t) + in_gradient * lam * theta, t)
-        d = [SHRINK[rule](g["weight_decay"], g["lr"], s, mean_v) for rule, g in zip(rules, GROUPS, strict=True)]
+        d = [
+            SHRINK[rule](g["weight_decay"], g["lr"], s, mean_v) for rule, g in zip(rules, GROUPS, strict=True)
+        ]
         theta = theta - np.repeat(d, sizes) * theta - alpha * s * u
     return theta
 
@@ -119,7 +121,13 @@ def test_sgd_follows_each_equation(rule, momentum, nesterov, device):
 )
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
-    [(torch.float64, 1e-12), (torch.float32, 2e-6), (torch.complex64, 2e-6), (torch.float16, 2e-2), (torch.bfloat16, 0.1)],
+    [
+        (torch.float64, 1e-12),
+        (torch.float32, 2e-6),
+        (torch.complex64, 2e-6),
+        (torch.float16, 2e-2),
+        (torch.bfloat16, 0.1),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:Casting complex")
 def test_matches_torch(ours, rule, theirs, options, dtype, tolerance):
@@ -195,7 +203,9 @@ def test_layout_does_not_change_the_update(optimizer_class, options, layout):
         "with_gaps": weight.repeat_interleave(2, dim=3)[..., ::2],
         "sparse_gradient": weight.clone(),
     }[layout]
-    result = stepped(param, grad.to_sparse() if layout == "sparse_gradient" else grad, optimizer_class, **options)
+    result = stepped(
+        param, grad.to_sparse() if layout == "sparse_gradient" else grad, optimizer_class, **options
+    )
     torch.testing.assert_close(result, stepped(weight.clone(), grad, optimizer_class, **options))
 
 
@@ -287,7 +297,9 @@ def test_bad_settings_are_refused(optimizer_class, options, message):
 @pytest.mark.parametrize("decay", ["decoupled", "scheduled"])
 def test_a_step_that_would_erase_the_weights_is_refused_before_any_moves(decay):
     weights = [torch.ones(1, requires_grad=True) for _ in range(2)]
-    optimizer = wdd.Adam([{"params": weights[:1], "decay": "l2"}, {"params": weights[1:]}], weight_decay=1, decay=decay)
+    optimizer = wdd.Adam(
+        [{"params": weights[:1], "decay": "l2"}, {"params": weights[1:]}], weight_decay=1, decay=decay
+    )
     optimizer.param_groups[1]["lr"] = 2.0
     for weight in weights:
         weight.grad = torch.ones(1)

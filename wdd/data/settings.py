@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from wdd.errors import require
 
+# The sources that are known by name, with their numbers of training images.
+NAMED_SOURCES = {"cifar10": 50_000, "cifar100": 50_000, "fashion_mnist": 60_000, "digits": 1437}
+
 _LEAST = {"batch_size": 2, "train_size": 2, "test_size": 1, "val_size": 0, "crop_padding": 0, "image_size": 1}
 _OPTIONAL = {"train_size", "test_size", "image_size"}
 

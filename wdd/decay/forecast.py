@@ -140,10 +140,7 @@ def forecast(
         require(0 <= value < math.inf, f"{name} must be finite and at least 0, not {value}")
     for name, value in {"an epoch": steps_per_epoch, "a run": total_steps}.items():
         require(1 <= value <= MOST_STEPS, f"{name} must have from 1 to {MOST_STEPS:,} steps, not {value:,}")
-    require(
-        schedule.warmup_epochs * steps_per_epoch < total_steps,
-        f"--schedule.warmup_epochs {schedule.warmup_epochs:g} is not shorter than the run",
-    )
+    schedule.require_fits(steps_per_epoch, total_steps)
     rule = as_rule(rule)
     evaluate = cache(partial(_evaluate, rule, weight_decay, lr))
     points = [

@@ -83,6 +83,12 @@ class Schedule:
                 "by epoch, the cosine would restart before it moves",
             )
 
+    def require_fits(self, steps_per_epoch: int, total_steps: int) -> None:
+        require(
+            self.warmup_epochs * steps_per_epoch < total_steps,
+            f"--schedule.warmup_epochs {self.warmup_epochs:g} is not shorter than the run",
+        )
+
     def multiplier(self, step: int, steps_per_epoch: int, total_steps: int) -> float:
         """s for the step with this zero-based index. Past the end, a cosine stays at its floor."""
         return self._locate(step, steps_per_epoch, total_steps)[1]

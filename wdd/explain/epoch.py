@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from wdd.data.settings import DataSettings, steps_per_epoch
+from wdd.data.settings import NAMED_SOURCES, DataSettings, steps_per_epoch
 from wdd.decay.length import length_of
 from wdd.decay.settings import whole
 from wdd.errors import InputError, require
 from wdd.settings.flags import Flags
 
-TRAINING_IMAGES = {"cifar10": 50_000, "cifar100": 50_000, "fashion_mnist": 60_000, "digits": 1437}
 DATA_FLAGS = ("data.source", "data.batch_size", "data.train_size", "data.val_size")
 
 
@@ -61,9 +60,9 @@ class Epoch:
         if not (self.of_fit or "data.source" in self.flags):
             return whole(self.flags, "data.train_size")
         data = self._data()
-        if data.source not in TRAINING_IMAGES:
+        if data.source not in NAMED_SOURCES:
             return data.train_size
-        total = TRAINING_IMAGES[data.source]
+        total = NAMED_SOURCES[data.source]
         require(
             (data.train_size or 2) + data.val_size <= total,
             f"{data.source} has {total:,} training images, too few for --data.train_size and --data.val_size",

@@ -5,21 +5,23 @@ import dataclasses
 import io
 import json
 import re
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
 from filelock import BaseFileLock, FileLock
 
 from wdd.atomic import replacing
 from wdd.errors import InputError, require
+from wdd.settings.files import dump_yaml
 
 FORMAT = 1
 RESULT_FILE = "result.json"
 PLAN_FILE = "sweep.json"
+_CONFIG_HEADER = "# A wdd run. `wdd fit --config` with this file repeats it in a new folder.\n"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,16 @@ class RunFolder:
         return self.path / "metrics.csv"
 
     @property
+    def crash_report(self) -> Path:
+        """Why a sweep's run crashed. The next launch removes it and tries again."""
+        return self.path / "crash.txt"
+
+    @property
+    def holds_run(self) -> bool:
+        """Whether a run has started here, so that its files are wdd's to replace."""
+        return self.config.is_file() and self.config.read_bytes().startswith(b"# A wdd run.")
+
+    @property
     def has_ended(self) -> bool:
         return (self.path / RESULT_FILE).exists()
 
@@ -86,7 +98,7 @@ class RunFolder:
         return FileLock(self.path / ".lock", timeout=0, is_singleton=True)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        _write(self.config, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+        _write(self.config, _CONFIG_HEADER + dump_yaml(dict(config)))
 
     def write_metrics(self, rows: Sequence[Mapping[str, float]]) -> None:
         """One row an epoch, with `epoch`, `step` and a column for each logged tag."""
@@ -98,6 +110,22 @@ class RunFolder:
 
     def write_result(self, result: Result) -> None:
         _write(self.path / RESULT_FILE, json.dumps(dataclasses.asdict(result), indent=2, allow_nan=False))
+
+    def put_events_in_the_past(self) -> None:
+        """TensorBoard orders event files by the second in their names, which a quick resume repeats and
+        another node's clock may turn back."""
+        files = sorted(self.path.glob("events.out.tfevents.*"))
+        if files and files[-1].name >= f"events.out.tfevents.{int(time.time())}":
+            for number, file in enumerate(files):
+                file.rename(file.with_name(f"events.out.tfevents.{number:010}"))
+
+    def append_log(self, text: str) -> None:
+        """Keep what a sweep's run would have printed."""
+        with (self.path / "log.txt").open("a", encoding="utf-8") as file:
+            file.write(text)
+
+    def remove_checkpoint(self) -> None:
+        self.checkpoint.unlink(missing_ok=True)
 
     def read_result(self) -> Result:
         try:
@@ -118,8 +146,13 @@ class PlannedRun:
 def write_plan(sweep_dir: Path, precision: str, runs: Iterable[PlannedRun]) -> None:
     """Record a sweep's precision, which it keeps for good, and the runs of its latest launch."""
     plan = {"format": FORMAT, "precision": precision, "runs": [vars(run) for run in runs]}
-    with FileLock(sweep_dir / ".lock"):
+    with plan_lock(sweep_dir):
         _write(sweep_dir / PLAN_FILE, json.dumps(plan))
+
+
+def plan_lock(sweep_dir: Path) -> BaseFileLock:
+    """Held while a launch chooses its runs' folders."""
+    return FileLock(sweep_dir / ".plan.lock", is_singleton=True)
 
 
 def read_plan(sweep_dir: Path) -> tuple[str | None, list[PlannedRun]]:

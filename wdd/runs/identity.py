@@ -24,7 +24,7 @@ _TRAINER = frozenset(
     )
 )
 # Any other callback may act on the weights or end the run.
-_OBSERVERS = ("Monitor", "ProgressBar", "ModelSummary", "ModelCheckpoint", "Dashboard")
+_OBSERVERS = ("Monitor", "ProgressBar", "ModelSummary", "ModelCheckpoint")
 
 
 def defining_settings(flags: Flags) -> Flags:
@@ -49,6 +49,15 @@ def identity(settings: Flags, defaults: Flags, fingerprint: str) -> str:
     """A digest of the data and the settings. Defaults are left out, so that a new option changes nothing."""
     chosen = {flag: _plain(value) for flag, value in settings.items() if value != defaults.get(flag)}
     return hashlib.sha256(json.dumps([fingerprint, chosen], sort_keys=True).encode()).hexdigest()[:16]
+
+
+def differences(settings: Flags, others: Flags, defaults: Flags) -> list[tuple[str, Any, Any]]:
+    """Each flag that would give two runs different identities, with its two values."""
+    pairs = {
+        flag: (settings.get(flag, defaults.get(flag)), others.get(flag, defaults.get(flag)))
+        for flag in settings | others
+    }
+    return [(flag, one, other) for flag, (one, other) in pairs.items() if _plain(one) != _plain(other)]
 
 
 def _plain(value: Any) -> Any:

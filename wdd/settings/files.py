@@ -32,9 +32,14 @@ class _Loader(yaml.SafeLoader):
         return int(digits) if re.fullmatch(r"[-+]?\d+", digits) else node.value
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that `_Loader` would take for a number."""
+
+
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    )
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
@@ -51,6 +56,11 @@ def parse_yaml(text: str, origin: object) -> Any:
         raise InputError(f"{origin}{line}: {cause}") from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"{origin}: {error.reason}; save it as UTF-8 text") from None
+
+
+def dump_yaml(value: Any, **style: Any) -> str:
+    """Text that `parse_yaml` reads back as `value`."""
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, **style)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def replaced_choices(below: Flags, above: Flags) -> list[str]:
     ]
 
 
-def stack(layers: Iterable[Flags]) -> Flags:
+def stack(layers: Iterable[Flags], onto: Flags | None = None) -> Flags:
     """Later layers win. A class's arguments go when another class is chosen, and `list.0` sets one element.
 
     >>> stack([{"optimizer": "wdd.Adam", "optimizer.lr": 1e-3}, {"optimizer": "wdd.SGD"}])
@@ -48,7 +48,7 @@ def stack(layers: Iterable[Flags]) -> Flags:
     >>> stack([{"optimizer.betas": [0.9, 0.999]}, {"optimizer.betas.0": 0.5}])
     {'optimizer.betas': [0.5, 0.999]}
     """
-    flags: Flags = {}
+    flags = dict(onto or {})
     for layer in layers:
         for choice in replaced_choices(flags, layer):
             flags = {
@@ -74,9 +74,9 @@ def section(flags: Flags, name: str) -> Flags:
     >>> section({"schedule.floor": 0.1, "data.flip": True}, "schedule")
     {'floor': 0.1}
     """
-    return {
-        flag.rpartition(".")[2]: value for flag, value in flags.items() if flag.rpartition(".")[0] == name
-    }
+    prefix = f"{name}."
+    below = [flag for flag in flags if flag.startswith(prefix)]
+    return {key: flags[flag] for flag in below if "." not in (key := flag[len(prefix) :])}
 
 
 def _same_class(one: str, other: str) -> bool:

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from wdd.data.settings import NAMED_SOURCES
 from wdd.data.sources import cifar, folders, idx, named, parquet
 from wdd.data.sources.source import Source, visible
 from wdd.errors import InputError, require
@@ -20,7 +21,7 @@ _FINDERS = (cifar.find, idx.find, parquet.find, folders.find)
 
 def find_source(name: str, downloads: Path) -> Source:
     """A known name wins over a folder of that name, which is reached as ./NAME."""
-    if name in named.NAMES:
+    if name in NAMED_SOURCES:
         return Source(name, [], partial(named.read, name, downloads))
     try:
         return _find_local(name)
@@ -32,7 +33,7 @@ def _find_local(name: str) -> Source:
     path = Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111 (Path's raises on ~unknown)
     require(
         path.exists(),
-        f"--data.source {name} is neither a folder nor one of {', '.join(named.NAMES)}.",
+        f"--data.source {name} is neither a folder nor one of {', '.join(NAMED_SOURCES)}.",
     )
     if path.name in cifar.ARCHIVES:
         return cifar.from_archive(path)

@@ -12,7 +12,6 @@ from wdd.data.sources.source import RawData, array_split
 from wdd.data.split import stratified
 from wdd.errors import InputError
 
-NAMES = ("cifar10", "cifar100", "fashion_mnist", "digits")
 DOWNLOAD_TIMEOUT_SECONDS = 30.0
 
 _DIGITS_TEST_SIZE = 360

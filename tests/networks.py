@@ -1,0 +1,49 @@
+"""Networks that train in milliseconds, for tests of everything around the network."""
+
+import os
+import signal
+from pathlib import Path
+
+from torch import nn
+
+
+def tiny(num_classes, batch_norm=True, dropout=0.2):
+    return nn.Sequential(
+        nn.Conv2d(3, 4, 3, padding=1, bias=False),
+        nn.BatchNorm2d(4) if batch_norm else nn.Identity(),
+        nn.Tanh(),
+        nn.Flatten(),
+        nn.Dropout(dropout),
+        nn.Linear(4 * 8 * 8, num_classes),
+    )
+
+
+def pooled(num_classes):
+    """Batch norm on a 1×1 map, which fails on a batch of one image."""
+    return nn.Sequential(nn.Conv2d(3, 8, 8), nn.BatchNorm2d(8), nn.Flatten(), nn.Linear(8, num_classes))
+
+
+class Viewing(nn.Module):
+    """Flattens with `view`, as many hand-written networks do, and takes no `num_classes`."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(3, 2, 3), nn.LazyLinear(10)
+
+    def forward(self, images):
+        return self.head(self.conv(images).view(len(images), -1))
+
+
+class Faulty(nn.Sequential):
+    """Fails in training while the file named by $WDD_TEST_FAULT exists."""
+
+    def __init__(self, num_classes, fault="none"):
+        super().__init__(*tiny(num_classes))
+        self.fault = fault
+
+    def forward(self, images):
+        if self.training and self.fault != "none" and Path(os.environ["WDD_TEST_FAULT"]).exists():
+            if self.fault == "kill":
+                signal.raise_signal(signal.SIGKILL)
+            raise ArithmeticError("planted fault")
+        return super().forward(images)

@@ -1,0 +1,101 @@
+"""Running wdd's commands as a user would, and reading what they leave behind."""
+
+import csv
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from wdd.cli import main
+
+REPOSITORY = Path(__file__).parents[1]
+TINY = ["--config", "demo.yaml", "--config", str(REPOSITORY / "tests" / "tiny.yaml")]
+AUGMENTED = ["--data.crop_padding", "1", "--data.flip", "true"]
+
+
+def wdd(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def fit(folder, *arguments):
+    """Train the tiny network in `folder`, in this process."""
+    assert wdd("fit", *TINY, "--run_dir", folder, *arguments) == 0
+    return Path(folder)
+
+
+def launch(*command, **options):
+    """Start a program of this environment in a process of its own."""
+    program, *arguments = map(str, command)
+    return subprocess.Popen(
+        [Path(sys.executable).parent / program, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == status, out + err
+    return out, err
+
+
+def fork(*arguments):
+    """Start a command in a process that has wdd imported already."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["wdd.training.run", "torch._dynamo", "tests.running"])
+    process = context.Process(target=_exit_with, args=(Path.cwd(), dict(os.environ), arguments))
+    process.start()
+    return process
+
+
+def _exit_with(folder, environment, arguments):
+    os.chdir(folder)
+    os.environ.update(environment)
+    sys.exit(wdd(*arguments))
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+    return value
+
+
+def checkpoint(folder):
+    return torch.load(Path(folder) / "checkpoints" / "last.ckpt", weights_only=True)
+
+
+def result(folder):
+    return json.loads((Path(folder) / "result.json").read_text())
+
+
+def metrics(folder):
+    with (Path(folder) / "metrics.csv").open() as file:
+        return [{tag: float(value) for tag, value in row.items() if value} for row in csv.DictReader(file)]
+
+
+def curves(folder):
+    """Each tag's (step, value) points, as TensorBoard reads them."""
+    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    return {
+        tag: [(point.step, point.value) for point in events.Scalars(tag)] for tag in events.Tags()["scalars"]
+    }
+
+
+def assert_same_run(one, other):
+    torch.testing.assert_close(checkpoint(one)["state_dict"], checkpoint(other)["state_dict"], rtol=0, atol=0)
+    assert metrics(one) == metrics(other)
+    assert curves(one) == curves(other)
+    assert result(one) | {"seconds": 0} == result(other) | {"seconds": 0}

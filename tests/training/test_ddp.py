@@ -1,0 +1,88 @@
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.running import (
+    AUGMENTED,
+    TINY,
+    assert_same_run,
+    checkpoint,
+    finish,
+    fit,
+    launch,
+    metrics,
+    result,
+    wait_for,
+)
+
+pytestmark = pytest.mark.usefixtures("workplace")
+PLAIN = [
+    *AUGMENTED,
+    "--model.network_args",
+    "{batch_norm: false, dropout: 0}",
+    "--trainer.precision",
+    "64-true",
+]
+TORCHRUN = [
+    "torchrun",
+    "--nproc_per_node",
+    2,
+    "--master_addr",
+    "127.0.0.1",
+    "--master_port",
+    29617,
+    "-m",
+    "wdd",
+]
+
+
+# A last batch of 23 does not divide between two ranks, and one of 3 would leave a rank one image.
+@pytest.mark.parametrize(
+    ("program", "arguments", "images"),
+    [
+        (["python", "-m", "wdd"], ["--config", "ddp.yaml"], 151),
+        (TORCHRUN, [], 131),
+    ],
+)
+def test_two_ranks_give_one_ranks_run(program, arguments, images):
+    one = fit("one", *PLAIN, "--data.train_size", images)
+    out, _ = finish(launch(*program, "fit", *TINY, *PLAIN, "--data.train_size", images, *arguments))
+    (two,) = Path("lightning_logs/demo").iterdir()
+    torch.testing.assert_close(
+        checkpoint(two)["state_dict"], checkpoint(one)["state_dict"], rtol=0, atol=1e-7
+    )
+    assert metrics(two) == [pytest.approx(row, rel=1e-5) for row in metrics(one)]
+    assert (result(two)["device"], result(two)["identity"]) == ("CPU × 2", result(one)["identity"])
+    assert out.count("tensorboard --logdir") == len(list(two.glob("events.*"))) == 1
+
+
+def test_one_checkpoint_has_one_test_error_on_any_number_of_ranks():
+    fit("run", "--data.batch_size", 50)  # the last test batch has one image, and leaves a rank none
+    command = [
+        "wdd",
+        "test",
+        "--ckpt_path",
+        "run/checkpoints/last.ckpt",
+        "--model.network",
+        "tests.networks.tiny",
+    ]
+    out, _ = finish(launch(*command, "--trainer.devices", 2))
+    assert out.count(f"{result('run')['final_test_error']:.2%} of 101 images") == 1
+
+
+def test_three_ranks_resume_exactly():
+    """With three ranks the order of a sum matters, which it does not with two."""
+    command = ["wdd", "fit", *TINY, *AUGMENTED, "--trainer.max_epochs", 30, "--trainer.devices", 3]
+    finish(launch(*command, "--run_dir", "unbroken"))
+    process = launch(*command, "--run_dir", "run")
+    wait_for(Path("run/checkpoints/last.ckpt").exists)
+    process.send_signal(signal.SIGTERM)
+    finish(process, 143)
+    finish(
+        launch(
+            "wdd", "fit", "--ckpt_path", "run/checkpoints/last.ckpt", "--model.network", "tests.networks.tiny"
+        )
+    )
+    assert_same_run("run", "unbroken")

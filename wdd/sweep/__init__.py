@@ -1,0 +1,1 @@
+"""Studies: planning a grid of ordinary `fit` runs, and working through it here or on Slurm."""

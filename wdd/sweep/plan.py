@@ -1,0 +1,142 @@
+"""Expanding a study into checked runs, each known by its identity."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from functools import cache
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from wdd.data import DataSettings, load_data
+from wdd.errors import InputError, require
+from wdd.runs.folder import folder_name
+from wdd.runs.identity import defining_settings, identity
+from wdd.settings.arguments import Layer
+from wdd.settings.flags import Flags, flatten, section, stack
+from wdd.sweep.study import SEED, Arm, Axes, Study
+from wdd.sweep.task import Task
+from wdd.training.assembly import build_trainer
+from wdd.training.length import forecast_of, run_length
+from wdd.training.module import Classifier
+from wdd.training.optimizers import check_optimizer
+from wdd.training.setup import Setup, check_flags, check_seed, resolve
+
+_SHORT_NAMES = {
+    "optimizer.weight_decay": "wd",
+    "optimizer.betas.0": "beta1",
+    "optimizer.betas.1": "beta2",
+    SEED: "seed",
+}
+
+
+def plan_runs(study: Study, sweep_dir: Path, precision: str, here: bool) -> list[tuple[Task, Flags]]:
+    """Every distinct run, with its defining settings, seed by seed so that a partial sweep covers the grid.
+
+    Args:
+        precision: For the runs that do not choose their own.
+        here: The runs will use this machine's devices, so those can be checked too.
+    """
+    planner = _Planner(study.origin, sweep_dir, precision, here)
+    runs: dict[str, tuple[int, Task, Flags]] = {}
+    for arm in study.arms:
+        for run in planner.expand(arm):
+            runs.setdefault(run[1].identity, run)
+    return [(task, settings) for _, task, settings in sorted(runs.values(), key=lambda run: run[0])]
+
+
+class _Planner:
+    """The parser is too slow to call for each run. It sees each combination of the axes that are not plain
+    numbers, and the numbers are then put in place and checked directly."""
+
+    def __init__(self, origin: str, sweep_dir: Path, precision: str, here: bool) -> None:
+        self._origin, self._sweep_dir, self._precision, self._here = origin, sweep_dir, precision, here
+        self._data_facts = cache(_data_facts)
+        self._built: set[str] = set()
+
+    def expand(self, arm: Arm) -> Iterator[tuple[int, Task, Flags]]:
+        numeric = {flag: values for flag, values in arm.axes.items() if _are_numbers(values) and flag != SEED}
+        others = {flag: values for flag, values in arm.axes.items() if flag not in numeric and flag != SEED}
+        labelled = [flag for flag, values in arm.axes.items() if len(values) > 1 and flag != SEED]
+        for choice in _points(others):
+            setup = self._resolve(
+                arm, choice | {flag: _strictest(values) for flag, values in numeric.items()}
+            )
+            chosen, seeds = setup.chosen, arm.axes.get(SEED, [setup.flags[SEED]])
+            for seed in seeds:
+                check_seed(seed)
+            for numbers in _points({flag: _typed(flag, values, setup) for flag, values in numeric.items()}):
+                flags = stack([numbers], onto=setup.flags)
+                label = ",".join(
+                    [flags["name"], *(_label(flag, (choice | numbers)[flag]) for flag in labelled)]
+                )
+                fingerprint = self._check(flags, label)
+                changed = {flag: value for flag, value in flags.items() if value is not setup.flags.get(flag)}
+                settings = defining_settings(flags)
+                for place, seed in enumerate(seeds):
+                    seeded = settings | {SEED: seed}
+                    digest = identity(seeded, setup.defaults, fingerprint)
+                    folder = self._sweep_dir / f"{folder_name(label)},seed={seed},{digest}"
+                    yield place, Task(folder, digest, chosen, changed | {SEED: seed}), seeded
+
+    def _resolve(self, arm: Arm, point: Flags) -> Setup:
+        layers = [
+            Layer({"trainer.precision": self._precision}),
+            *arm.layers,
+            Layer(flatten(point), self._origin),
+        ]
+        setup = resolve([*layers, *arm.overrides])
+        flags = setup.flags
+        require(
+            flags["trainer.strategy"] == "auto" and flags["trainer.devices"] in ("auto", 1),
+            "a sweep gives each run one device, and uses every GPU by itself: leave out --trainer.devices and "
+            "--trainer.strategy, and see --workers",
+        )
+        if self._here:
+            build_trainer(setup)
+        kind = repr((setup.model, flags["optimizer"], flags["data.source"], flags["data.image_size"]))
+        if kind not in self._built:
+            Classifier(setup, load_data(setup.data)).check(world_size=1)
+            self._built.add(kind)
+        return setup
+
+    def _check(self, flags: Flags, label: str) -> str:
+        """Refuse what `fit` would, and return the data's fingerprint."""
+        try:
+            check_flags(flags)
+            check_optimizer(flags)
+            data = dataclasses.replace(DataSettings(**section(flags, "data")), batch_size=2)
+            fingerprint, train_images = self._data_facts(data)
+            forecast_of(flags, run_length(flags, train_images))
+        except InputError as error:
+            raise InputError(f"{self._origin}, run {label}: {error}") from None
+        return fingerprint
+
+
+def _data_facts(settings: DataSettings) -> tuple[str, int]:
+    data = load_data(settings)
+    return data.fingerprint, len(data.train)
+
+
+def _points(axes: Axes) -> Iterator[Flags]:
+    return (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+
+
+def _are_numbers(values: list[Any]) -> bool:
+    return all(type(value) in (int, float) and math.isfinite(value) for value in values)
+
+
+def _strictest(values: list[Any]) -> Any:
+    """The value to show the parser: one with a fraction, if there is one, which a whole-number flag refuses."""
+    return next((value for value in values if value % 1), values[0])
+
+
+def _typed(flag: str, values: list[Any], setup: Setup) -> list[Any]:
+    """The values as the parser would return them."""
+    parsed = setup.flags[flag] if flag in setup.flags else setup.flags[flag.rpartition(".")[0]][0]
+    takes_both = flag == "trainer.limit_train_batches" or flag.startswith("model.network_args.")
+    return values if takes_both else [type(parsed)(value) for value in values]
+
+
+def _label(flag: str, value: Any) -> str:
+    return f"{_SHORT_NAMES.get(flag, flag.rpartition('.')[2])}={f'{value:.4g}' if type(value) is float else value}"

@@ -1,0 +1,115 @@
+"""A sweep as a Slurm job array. Each job supervises workers of its own, on the same list of runs."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from itertools import compress, count
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from wdd.errors import InputError, require
+from wdd.sweep.supervisor import Supervisor, worker_environments
+from wdd.sweep.task import Task
+from wdd.training.stopping import StopRequest
+
+_TIME_LIMIT_WARNING = 128 + getattr(signal, "SIGUSR2", 0)
+_SECONDS_BETWEEN_LOOKS = 2
+_LOOKS_BETWEEN_QUERIES = 5
+
+
+@dataclass
+class SlurmOptions:
+    """The `--slurm.*` flags: the number of jobs, set-up lines, and any option of sbatch."""
+
+    jobs: int = 1
+    setup: list[str] = field(default_factory=list)
+    sbatch: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, flags: list[tuple[str, str]]) -> "SlurmOptions":
+        options = cls()
+        for option, text in flags:
+            options._add(option, text)
+        return options
+
+    def _add(self, option: str, text: str) -> None:
+        if option == "jobs":
+            require(text.isdecimal() and int(text) > 0, f"--slurm.jobs must be at least 1, not {text}")
+            self.jobs = int(text)
+        elif option == "setup":
+            self.setup.append(text)
+        else:
+            require(text.isprintable() and option.isprintable(), f"--slurm.{option} must be one line of text")
+            require(option != "array", "--slurm.array is wdd's to set: give --slurm.jobs")
+            self.sbatch[option.replace("-", "_")] = True if text == "true" else text
+
+    @property
+    def wants_gpus(self) -> bool:
+        return any(option.startswith("gpus") for option in self.sbatch) or "gpu" in str(
+            self.sbatch.get("gres")
+        )
+
+    def check(self) -> None:
+        require(shutil.which("sbatch"), "--slurm.* needs Slurm, and sbatch is not on the PATH")
+        require(
+            find_spec("submitit"), 'Slurm support is an extra: run `pip install ".[slurm]"` in a clone of wdd'
+        )
+
+
+def submit(tasks: Sequence[Task], options: SlurmOptions, workers: int | None, sweep_dir: Path) -> str:
+    """Submit the array, and return its job id."""
+    import submitit
+
+    executor = submitit.SlurmExecutor(sweep_dir.absolute() / "slurm")
+    jobs = min(options.jobs, len(tasks))
+    executor.update_parameters(
+        job_name=f"wdd-{sweep_dir.name}",
+        time=None,  # the partition's own limit, in place of submitit's five minutes
+        array_parallelism=jobs,
+        stderr_to_stdout=True,
+        setup=options.setup,
+        additional_parameters={"requeue": True} | options.sbatch,
+    )
+    try:
+        submitted = executor.map_array(_job, [tasks] * jobs, [workers] * jobs)
+    except submitit.core.utils.FailedJobError as error:
+        raise InputError(f"sbatch refused the jobs: {str(error).strip()}") from None
+    return submitted[0].job_id.partition("_")[0]
+
+
+def _job(tasks: Sequence[Task], workers: int | None) -> None:
+    stop = StopRequest()
+    # Slurm sends SIGTERM on pre-emption and requeues the job itself. Before the time limit it sends SIGUSR2.
+    signal.signal(signal.SIGUSR2, lambda *_: setattr(stop, "exit_status", _TIME_LIMIT_WARNING))
+    supervisor = Supervisor(tasks, stop, lambda task: None, patient=False)
+    with stop.listening():
+        supervisor.run(worker_environments(workers, torch.cuda.device_count(), torch.get_num_threads()))
+    if stop.exit_status == _TIME_LIMIT_WARNING and supervisor.has_trained:
+        array, index = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+        subprocess.run(
+            ["scontrol", "requeue", f"{array}_{index}" if array else os.environ["SLURM_JOB_ID"]], check=True
+        )
+
+
+def follow(job_id: str, tasks: Sequence[Task], stop: StopRequest, on_settled: Callable[[Task], None]) -> None:
+    """Watch the run folders until every run has settled, or no job is left. The jobs do not need a watcher."""
+    waiting, jobs_live = list(tasks), True
+    for look in count(1):
+        settled = [task.is_settled for task in waiting]
+        for task in compress(waiting, settled):
+            on_settled(task)
+        waiting = [task for task, is_settled in zip(waiting, settled, strict=True) if not is_settled]
+        if not waiting or not jobs_live or stop.exit_status:
+            return
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        if look % _LOOKS_BETWEEN_QUERIES == 0:
+            queue = subprocess.run(["squeue", "--noheader", "--jobs", job_id], capture_output=True, text=True)
+            # Any other failure is a busy controller, which says nothing of the jobs.
+            jobs_live = bool(queue.stdout) or (queue.returncode != 0 and "Invalid job id" not in queue.stderr)

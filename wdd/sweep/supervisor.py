@@ -1,0 +1,136 @@
+"""Handing tasks to workers on this machine, and replacing any worker that dies."""
+
+import multiprocessing
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import wait
+from typing import Any
+
+from filelock import Timeout
+
+from wdd.sweep.task import Task
+from wdd.sweep.worker import serve
+from wdd.training.stopping import StopRequest
+
+_POLL_SECONDS = 0.2
+
+
+def worker_environments(workers: int | None, gpus: int, threads: int) -> list[dict[str, str]]:
+    """The variables that give each worker its GPU, or its share of the CPU's threads.
+
+    >>> worker_environments(2, gpus=0, threads=4)
+    [{'OMP_NUM_THREADS': '2'}, {'OMP_NUM_THREADS': '2'}]
+    """
+    count = workers or max(gpus, 1)
+    share = {"OMP_NUM_THREADS": str(max(1, threads // count))} if count > 1 else {}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+    return [share | ({"CUDA_VISIBLE_DEVICES": visible[at % gpus]} if gpus else {}) for at in range(count)]
+
+
+class _Worker:
+    def __init__(self, environment: dict[str, str]) -> None:
+        context = multiprocessing.get_context("spawn")  # CUDA and OpenMP do not survive a fork
+        self.environment = environment
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, environment))
+        self.process.start()
+        theirs.close()
+        self.task: Task | None = None
+        self.is_idle = False
+
+
+class Supervisor:
+    """Works through `tasks`. Locks on the run folders keep any number of supervisors out of each other's way.
+
+    Args:
+        on_settled: Called once for each task that ends or crashes, here or elsewhere.
+        patient: Wait for runs that another process holds, and take them over if it dies.
+    """
+
+    def __init__(
+        self, tasks: Sequence[Task], stop: StopRequest, on_settled: Callable[[Task], None], patient: bool
+    ) -> None:
+        self._queue, self._elsewhere = deque(tasks), list[Task]()
+        self._stop, self._on_settled, self._patient = stop, on_settled, patient
+        self._workers: dict[Any, _Worker] = {}
+        self.has_trained = False
+
+    def run(self, environments: Sequence[dict[str, str]]) -> None:
+        """Returns when nothing is left to do here or, after a stop request, when every run has saved."""
+        try:
+            for environment in environments[: len(self._queue)]:
+                self._start(environment)
+            while not self._stop.exit_status and self._hand_out():
+                for connection in wait(list(self._workers), _POLL_SECONDS):
+                    self._hear(self._workers[connection])
+        finally:
+            self._dismiss()
+
+    def _start(self, environment: dict[str, str]) -> None:
+        worker = _Worker(environment)
+        self._workers[worker.connection] = worker
+
+    def _hand_out(self) -> bool:
+        """Give each idle worker a task. False once there is nothing to wait for."""
+        for worker in self._workers.values():
+            if worker.is_idle and (task := self._next_free()):
+                worker.task, worker.is_idle, self.has_trained = task, False, True
+                with suppress(ConnectionError):  # its death is heard next
+                    worker.connection.send(task)
+        is_busy = any(not worker.is_idle for worker in self._workers.values())
+        return is_busy or (self._patient and bool(self._elsewhere))
+
+    def _next_free(self) -> Task | None:
+        for _ in range(2):  # the second pass looks again at those that were held
+            while self._queue:
+                task = self._queue.popleft()
+                if task.is_settled:
+                    self._on_settled(task)
+                elif _is_held(task):
+                    self._elsewhere.append(task)
+                else:
+                    return task
+            self._queue, self._elsewhere = deque(self._elsewhere), []
+        self._queue, self._elsewhere = deque(), list(self._queue)
+        return None
+
+    def _hear(self, worker: _Worker) -> None:
+        task, worker.task = worker.task, None
+        try:
+            worker.connection.recv()
+            worker.is_idle = True
+        except (EOFError, ConnectionError):
+            self._replace(worker, task)
+        if task:
+            self._queue.appendleft(task)  # to be counted, or tried again
+
+    def _replace(self, worker: _Worker, task: Task | None) -> None:
+        worker.process.join()
+        del self._workers[worker.connection]
+        status = worker.process.exitcode
+        if status and task and not task.is_settled and not _is_held(task):
+            task.folder.crash_report.write_text(f"The worker died with exit status {status}.\n")
+        elif status and not task and not worker.is_idle and not self._stop.exit_status:
+            raise ChildProcessError(f"a worker failed to start, with exit status {status}")
+        if not self._stop.exit_status and (self._queue or self._elsewhere or (task and not task.is_settled)):
+            self._start(worker.environment)
+
+    def _dismiss(self) -> None:
+        for worker in self._workers.values():
+            worker.connection.close()
+            if not worker.is_idle:
+                worker.process.terminate()  # it saves a checkpoint first
+        for worker in self._workers.values():
+            worker.process.join()
+
+
+def _is_held(task: Task) -> bool:
+    if not task.path.exists():
+        return False
+    try:
+        with task.folder.lock():
+            return False
+    except Timeout:
+        return True

@@ -1,0 +1,25 @@
+"""One run of a sweep, as it is handed to a worker."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from wdd.runs.folder import RunFolder
+from wdd.settings.flags import Flags
+
+
+class Task(NamedTuple):
+    """`shared` is one object for many tasks, so that a large plan stays small."""
+
+    path: Path
+    identity: str
+    shared: Flags
+    own: Flags
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.path)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the run has a result, or has crashed since the sweep was launched."""
+        return self.folder.has_ended or self.folder.crash_report.exists()

@@ -1,0 +1,87 @@
+"""A process that does one run after another, keeping its imports, data and compiled code."""
+
+import io
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import lru_cache
+from multiprocessing.connection import Connection
+from typing import Any
+
+from filelock import Timeout
+
+from wdd.errors import require
+from wdd.settings.arguments import Layer
+from wdd.sweep.task import Task
+from wdd.training.stopping import Stopped, StopRequest
+
+READY = "ready"
+
+
+def serve(connection: Connection, environment: dict[str, str]) -> None:
+    """Do each task received, and send READY whenever there is room for the next."""
+    os.environ.update(environment)  # before torch reads it
+    if hasattr(signal, "SIGUSR2"):
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning of the time limit is the supervisor's
+    stop = StopRequest()
+    threading.Thread(target=_stop_with_parent, args=(stop,), daemon=True).start()
+    with stop.listening():
+        from wdd.data import load_data
+
+        data_of = lru_cache(maxsize=2)(load_data)
+        try:
+            while not stop.exit_status:
+                connection.send(READY)
+                if (task := connection.recv()) is None or not _attempt(task, stop, data_of):
+                    break
+        except (EOFError, ConnectionError):
+            pass  # the supervisor has gone
+
+
+def _stop_with_parent(stop: StopRequest) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    stop.exit_status = 128 + signal.SIGTERM
+
+
+def _attempt(task: Task, stop: StopRequest, data_of: Callable[..., Any]) -> bool:
+    """False if this process should end: after a crash, its device or imports may be unusable."""
+    folder, printed = task.folder, io.StringIO()
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        with folder.lock():
+            if task.is_settled:
+                return True
+            try:
+                with redirect_stdout(printed):
+                    _fit(task, stop, data_of)
+            except Stopped:
+                return False
+            except Exception:
+                folder.crash_report.write_text(traceback.format_exc(), encoding="utf-8")
+                return False
+            finally:
+                folder.append_log(printed.getvalue())
+    except Timeout:
+        pass  # another sweep has it
+    return True
+
+
+def _fit(task: Task, stop: StopRequest, data_of: Callable[..., Any]) -> None:
+    from wdd.training.run import fit_run
+    from wdd.training.setup import resolve
+
+    flags = task.shared | task.own
+    keep_checkpoint = flags.get("trainer.enable_checkpointing") is True
+    setup = resolve([Layer(flags)])
+    setup.run_dir = task.path
+    data = data_of(setup.data)
+    require(
+        setup.identity(data.fingerprint) == task.identity, "the data or wdd has changed since the sweep began"
+    )
+    fit_run(setup, stop, data, keep_checkpoint)

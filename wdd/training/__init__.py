@@ -1,0 +1,1 @@
+"""`fit` and `test`: the LightningModule, its command line, checkpoints and graph capture."""

@@ -1,0 +1,82 @@
+"""Putting a Trainer together from the user's `--trainer.*` flags and wdd's own parts."""
+
+from typing import Any
+
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar, Timer
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from wdd.callbacks import NormMonitor, WeightDecayMonitor
+from wdd.errors import InputError, require
+from wdd.training.checkpoint_io import SafeCheckpointIO
+from wdd.training.devices import placement
+from wdd.training.setup import Setup
+from wdd.training.trainer import RunTrainer
+
+
+def build_trainer(setup: Setup, training: bool = True) -> RunTrainer:
+    """A trainer with the user's callbacks and loggers, and the monitors unless the user has set them up."""
+    try:
+        trainer = RunTrainer(**_arguments(setup, training))
+    except InputError:
+        raise
+    except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
+        raise InputError(f"--trainer: {error}") from None
+    require(
+        trainer.is_single_or_ddp,
+        f"--trainer.strategy must be auto or ddp, not {setup.flags['trainer.strategy']}",
+    )
+    return trainer
+
+
+def _arguments(setup: Setup, training: bool) -> dict[str, Any]:
+    given, settled = setup.cli.trainer_arguments(), setup.config["trainer"]
+    place, environment = placement(setup.flags)
+    on_cuda = place["accelerator"] == "cuda"
+    require(
+        on_cuda or not given["sync_batchnorm"],
+        "--trainer.sync_batchnorm needs CUDA GPUs, as torch's SyncBatchNorm does",
+    )
+    callbacks: list[Callback] = _as_list(given["callbacks"])
+    for monitor in (WeightDecayMonitor, NormMonitor) if training else ():
+        if not any(isinstance(callback, monitor) for callback in callbacks):
+            callbacks.append(monitor())
+    plugins = _as_list(given["plugins"])
+    for kind, default in ((CheckpointIO, SafeCheckpointIO()), (ClusterEnvironment, environment)):
+        if not any(isinstance(plugin, kind) for plugin in plugins):
+            plugins.append(default)
+    return (
+        given
+        | place
+        | {name: settled[name] for name in ("precision", "max_epochs", "max_steps", "fast_dev_run")}
+        | {
+            "callbacks": callbacks,
+            "plugins": plugins,
+            "logger": [logger for logger in _as_list(given["logger"]) if not isinstance(logger, bool)]
+            or False,
+            "benchmark": on_cuda and not given["deterministic"]
+            if given["benchmark"] is None
+            else given["benchmark"],
+            "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
+            "enable_progress_bar": any(isinstance(callback, ProgressBar) for callback in callbacks),
+            "enable_model_summary": bool(given["enable_model_summary"]),
+            "num_sanity_val_steps": given["num_sanity_val_steps"] or 0,
+            "enable_autolog_hparams": False,
+            "use_distributed_sampler": False,
+            "max_time": None,  # Lightning would end the run as if it had finished
+        }
+    )
+
+
+def max_seconds(setup: Setup) -> float:
+    """`--trainer.max_time` in seconds. Each launch has that long, and then saves and stops."""
+    try:
+        return Timer(duration=setup.cli.config.trainer.max_time).time_remaining() or float("inf")
+    except MisconfigurationException as error:
+        raise InputError(f"--trainer.max_time: {error}") from None
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

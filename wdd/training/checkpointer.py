@@ -1,0 +1,91 @@
+"""When a run saves, and when it stops."""
+
+import math
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from wdd.runs.folder import RunFolder
+from wdd.training.history import History
+from wdd.training.stopping import OUT_OF_TIME, Stopped, StopRequest
+
+_LEAST_SECONDS = 120
+_TRAINING_PER_SAVING = 200
+
+
+class Checkpointer(Checkpoint):
+    """Keeps `last.ckpt`. It acts only after a whole step or a whole epoch, so that every resume is exact.
+
+    Args:
+        seconds: Time between checkpoints, or None to hold their cost under 1%. Infinity saves none.
+        at_ends: Also save after the first epoch and after the last.
+        max_seconds: Save and stop after this long.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        history: History,
+        stop: StopRequest,
+        *,
+        seconds: float | None,
+        at_ends: bool,
+        max_seconds: float = math.inf,
+    ) -> None:
+        self._folder, self._history, self._stop = folder, history, stop
+        self._seconds, self._at_ends = seconds, at_ends
+        self._due = time.monotonic() + (_LEAST_SECONDS if seconds is None else seconds)
+        self._deadline = time.monotonic() + max_seconds
+        self._host_group: Any = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.world_size > 1:
+            self._host_group = dist.new_group(backend="gloo")
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        epoch_ends = trainer.is_last_batch or trainer.global_step == trainer.max_steps or trainer.should_stop
+        if not epoch_ends and (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
+            # Reading a GPU's loss would wait for it, so there divergence is found at the epoch's end.
+            diverged = outputs["loss"].is_cpu and not math.isfinite(outputs["loss"])
+            self._act(trainer, save=False, diverged=diverged)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.global_step < pl_module.length.total_steps:
+            self._act(trainer, save=self._at_ends and trainer.current_epoch == 0, diverged=False)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._at_ends:
+            self._save(trainer)
+
+    def _act(self, trainer: Trainer, save: bool, diverged: bool) -> None:
+        now = time.monotonic()
+        exit_status = self._stop.exit_status or (OUT_OF_TIME if now > self._deadline else 0)
+        save = save or now >= self._due or self._stop.wants_checkpoint
+        if self._host_group is not None:
+            votes = torch.tensor([exit_status, save, diverged])
+            dist.all_reduce(votes, dist.ReduceOp.MAX, self._host_group)
+            exit_status, save, diverged = votes.tolist()
+        if diverged:
+            self._history.checked_batch_scores(trainer)
+        if save or exit_status:
+            self._save(trainer)
+        if exit_status:
+            raise Stopped(exit_status, trainer.is_global_zero)
+
+    def _save(self, trainer: Trainer) -> None:
+        self._stop.wants_checkpoint = False
+        if self._seconds == math.inf:
+            return
+        started = time.monotonic()
+        trainer.save_checkpoint(self._folder.checkpoint, weights_only=False)
+        if trainer.is_global_zero:
+            self._folder.write_metrics(self._history.epochs)
+        cost = time.monotonic() - started
+        spacing = max(_LEAST_SECONDS, _TRAINING_PER_SAVING * cost) if self._seconds is None else self._seconds
+        self._due = time.monotonic() + spacing

@@ -1,0 +1,69 @@
+"""The `fit` and `test` commands. Help is printed before torch is imported."""
+
+import sys
+
+DIVERGED = 3
+
+FIT_HELP = """usage: wdd fit --config FILE [--config FILE ...] [--FLAG VALUE ...]
+
+Train a network, and log what weight decay does to it. Later configs and flags win.
+
+  --config FILE               a path, or a shipped name: demo.yaml, adam.yaml, adamw.yaml, adamw_fwd.yaml,
+                              adamw_independent.yaml, adamc.yaml, adams.yaml, sgd.yaml, sgdw.yaml,
+                              sgd_fwd.yaml, and the overlay ddp.yaml
+  --optimizer.lr LR           the peak learning rate
+  --optimizer.weight_decay λ  the strength of the decay
+  --optimizer.decay RULE      l2, decoupled, fixed, absolute, independent, corrected or scheduled
+  --schedule.shape SHAPE      cosine, step or constant
+  --data.source SOURCE        cifar10, cifar100, fashion_mnist, digits, or a folder
+  --trainer.max_epochs N      the length of the run, and of its schedule
+  --seed_everything N         the seed of the weights, the data order and the augmentation
+  --ckpt_path FILE            resume, with the run's own settings and in its own folder
+  --run_dir DIR               start in DIR, resume there, or do nothing if the run has ended
+  --print_config              print every setting and exit
+  --help all                  describe every flag
+
+example:
+  wdd fit --config adamw_fwd.yaml --optimizer.weight_decay 0.1 --trainer.max_epochs 20"""
+
+TEST_HELP = """usage: wdd test --ckpt_path FILE [--FLAG VALUE ...]
+
+Score a checkpoint on the test images. The run's own settings apply, and flags change them as in `fit`.
+
+example:
+  wdd test --ckpt_path lightning_logs/demo/version_0/checkpoints/last.ckpt"""
+
+
+def fit(argv: list[str]) -> int:
+    """Exit status: 0 when finished, 3 when diverged, and 128 plus the signal's number when stopped."""
+    if _wants_short_help(argv):
+        print(FIT_HELP)
+        return 0
+    from wdd.training.run import fit_run
+    from wdd.training.setup import read_setup
+    from wdd.training.stopping import Stopped, StopRequest
+
+    setup = read_setup(argv)
+    try:
+        result = fit_run(setup, StopRequest())
+    except Stopped as stopped:
+        # Lightning's launcher kills rank 0 when another rank fails, so rank 0 alone reports.
+        return stopped.exit_status if stopped.on_rank_zero else 0
+    return DIVERGED if result and result.status == "diverged" else 0
+
+
+def test(argv: list[str]) -> int:
+    if _wants_short_help(argv):
+        print(TEST_HELP)
+        return 0
+    from wdd.training.run import score_checkpoint
+    from wdd.training.setup import read_setup
+
+    if not score_checkpoint(read_setup(argv, training=False)):
+        print("The test loss is not finite: these weights have diverged.", file=sys.stderr)
+        return DIVERGED
+    return 0
+
+
+def _wants_short_help(argv: list[str]) -> bool:
+    return not argv or (bool({"-h", "--help"} & set(argv)) and argv[-2:] != ["--help", "all"])

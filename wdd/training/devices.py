@@ -1,0 +1,127 @@
+"""Where a run trains: the device, the precision, and the processes that share it."""
+
+import ctypes
+import os
+import platform
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+
+from wdd.errors import require
+from wdd.settings.flags import Flags
+
+_PRECISION_ALIASES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def accelerator_of(flags: Flags) -> str:
+    """`cuda` or `cpu`. CUDA is taken when present."""
+    asked = flags["trainer.accelerator"]
+    require(
+        asked in ("auto", "cpu", "cuda", "gpu"),
+        f"--trainer.accelerator must be auto, cpu or cuda, not {asked}",
+    )
+    if asked == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    return "cpu" if asked == "cpu" else "cuda"
+
+
+def precision_of(flags: Flags) -> str:
+    """The precision's full name: by default bfloat16 autocast on a GPU that has it, and float32 elsewhere."""
+    asked = flags["trainer.precision"]
+    if asked is None:
+        on_gpu = accelerator_of(flags) == "cuda" and torch.cuda.is_available()
+        return "bf16-mixed" if on_gpu and torch.cuda.get_device_capability()[0] >= 8 else "32-true"
+    precision = _PRECISION_ALIASES.get(str(asked), asked)
+    require(
+        precision in _PRECISIONS, f"--trainer.precision must be one of {', '.join(_PRECISIONS)}, not {asked}"
+    )
+    return precision
+
+
+class _SrunEnvironment(SLURMEnvironment):
+    """Takes `srun --ntasks N` as well as `--ntasks-per-node`."""
+
+    @staticmethod
+    def _validate_srun_variables() -> None: ...
+
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None: ...
+
+
+def launcher() -> tuple[ClusterEnvironment, int, int] | None:
+    """The environment, processes a node and nodes, where torchrun or srun has started several processes."""
+    if TorchElasticEnvironment.detect():
+        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        return TorchElasticEnvironment(), per_node, int(os.environ["WORLD_SIZE"]) // per_node
+    # A batch script has SLURM_NTASKS too, but it is one process, and others would never join it.
+    tasks, nodes = (int(os.environ.get(f"SLURM_STEP_NUM_{what}", "1")) for what in ("TASKS", "NODES"))
+    if tasks > 1:
+        require(
+            tasks % nodes == 0, f"srun started {tasks} tasks on {nodes} nodes: give each node the same number"
+        )
+        return _SrunEnvironment(auto_requeue=False), tasks // nodes, nodes
+    return None
+
+
+def placement(flags: Flags) -> tuple[dict[str, Any], ClusterEnvironment]:
+    """The Trainer's `accelerator`, `devices` and `num_nodes`, and its cluster environment."""
+    accelerator, devices, nodes = accelerator_of(flags), flags["trainer.devices"], flags["trainer.num_nodes"]
+    gpus = torch.cuda.device_count()
+    require(
+        accelerator == "cpu" or torch.cuda.is_available(),
+        f"--trainer.accelerator {flags['trainer.accelerator']}: torch finds no CUDA GPU on this machine",
+    )
+    require(
+        accelerator == "cuda" or flags["trainer.precision"] != "16-mixed",
+        "--trainer.precision 16-mixed needs a CUDA GPU; a CPU has bf16-mixed",
+    )
+    if isinstance(devices, str) and devices.removeprefix("-").isdecimal():
+        devices = int(devices)
+    elif isinstance(devices, str) and "," in devices:
+        devices = [int(index) for index in devices.split(",") if index.strip().isdecimal()]
+    environment: ClusterEnvironment = LightningEnvironment()
+    if launched := launcher():
+        environment, per_node, nodes = launched
+        devices = per_node if devices in ("auto", -1) else devices
+        require(
+            _count(devices) == per_node,
+            f"--trainer.devices is {devices}, but the launcher started {per_node} processes on this node",
+        )
+    elif devices == -1 or (devices == "auto" and flags["trainer.strategy"] != "auto"):
+        devices = gpus if accelerator == "cuda" else 2
+    elif devices == "auto":
+        devices = 1  # sharing a batch changes its statistics, so several GPUs are never taken unasked
+    require(_count(devices) > 0, f"--trainer.devices must be auto, a count or a list of GPUs, not {devices}")
+    wanted = max(devices) + 1 if isinstance(devices, list) else devices
+    require(
+        wanted <= gpus if accelerator == "cuda" else isinstance(devices, int),
+        f"--trainer.devices {devices}: this machine has {gpus} CUDA GPUs",
+    )
+    return {"accelerator": accelerator, "devices": devices, "num_nodes": nodes}, environment
+
+
+def _count(devices: Any) -> int:
+    return len(devices) if isinstance(devices, list) else devices if isinstance(devices, int) else 0
+
+
+def device_name(device: torch.device, processes: int) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return name if processes == 1 else f"{name} × {processes}"
+
+
+def tune_process() -> None:
+    """Call before torch's first parallel operation, since its threads copy the floating-point mode once."""
+    # Under L2, Adam drives weights with no loss gradient to denormals, which some CPUs are slow at.
+    torch.set_flush_denormal(True)
+    # glibc would hand every large activation back to the kernel, and fault it in again at the next step.
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,86 @@
+"""The `--model.*` flags, and building the network that they name."""
+
+import inspect
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wdd.errors import InputError, require
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The network, and how its training step is executed.
+
+    Args:
+        network: The import path of a module class or factory, such as torchvision.models.resnet34. It takes
+            3-channel images, and is given `num_classes` if it accepts that.
+        network_args: Its arguments, such as `stem: cifar` for wdd.resnet18.
+        decay_biases_and_norms: Decay biases and normalisation weights too, as the paper does.
+        compile: Run the network and the loss through torch.compile.
+        cuda_graph: Compile the forward and backward pass, and replay them as one CUDA graph.
+    """
+
+    network: str = "wdd.resnet18"
+    network_args: dict[str, Any] = field(default_factory=dict)
+    decay_biases_and_norms: bool = True
+    compile: bool = False
+    cuda_graph: bool = False
+
+
+def build_network(settings: ModelSettings, num_classes: int) -> nn.Module:
+    """The network, with weights from torch's global random state."""
+    try:
+        factory = pkgutil.resolve_name(settings.network)
+        parameters = inspect.signature(factory).parameters
+        takes_classes = "num_classes" in parameters or settings.network.startswith("torchvision.")
+        network = factory(**({"num_classes": num_classes} if takes_classes else {}) | settings.network_args)
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"--model.network {settings.network} cannot be built: {error}") from None
+    require(
+        isinstance(network, nn.Module), f"--model.network {settings.network} does not give a torch.nn.Module"
+    )
+    return network
+
+
+def logits_of(output: Any) -> Tensor:
+    """The class scores in a network's output. Inception and GoogLeNet wrap theirs."""
+    return getattr(output, "logits", output)
+
+
+def try_out(network: nn.Module, image_size: tuple[int, int], num_classes: int) -> torch.memory_format:
+    """Refuse a network that does not suit the data. Returns the fastest layout of images that it takes."""
+    images = torch.zeros(2, 3, *image_size)
+    with _evaluating(network):
+        try:
+            logits = logits_of(network(images))
+        except (RuntimeError, AssertionError) as error:
+            shape = "×".join(map(str, images.shape[1:]))
+            raise InputError(
+                f"--model.network fails on {shape} images (see --data.image_size): {error}"
+            ) from None
+        require(
+            isinstance(logits, Tensor) and logits.shape == (2, num_classes),
+            f"--model.network must return a score for each of the data's {num_classes} classes, "
+            f"not {tuple(logits.shape[1:]) if isinstance(logits, Tensor) else type(logits).__name__}",
+        )
+        try:
+            network(images.contiguous(memory_format=torch.channels_last))
+        except RuntimeError:  # it calls `view` on its feature maps
+            return torch.contiguous_format
+    return torch.channels_last
+
+
+@contextmanager
+def _evaluating(network: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in network.modules()}
+    network.eval()
+    with torch.no_grad():
+        yield
+    for module, training in modes.items():
+        module.training = training

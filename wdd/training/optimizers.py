@@ -1,0 +1,38 @@
+"""Building the optimizer that a run's flags name."""
+
+import pkgutil
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from wdd.decay.settings import known_optimizer, rule_of
+from wdd.errors import InputError, require
+from wdd.settings.flags import Flags, section
+
+
+def build_optimizer(flags: Flags, params: Any) -> Optimizer:
+    """The optimizer of a resolved config, or a refusal that names the flag."""
+    arguments = section(flags, "optimizer")
+    if "." in str(arguments.get("decay")):
+        arguments["decay"] = rule_of(flags)
+    if "betas" in arguments:
+        arguments["betas"] = tuple(arguments["betas"])
+    try:
+        return pkgutil.resolve_name(flags["optimizer"])(params, **arguments)
+    except (ValueError, RuntimeError) as error:
+        if str(error).split()[0] in arguments:
+            raise InputError(f"--optimizer.{error}") from None
+        raise InputError(f"--optimizer {flags['optimizer']}: {error}") from None
+
+
+def check_optimizer(flags: Flags) -> None:
+    """Refuse settings that the optimizer would, before any data is read."""
+    lr = flags.get("optimizer.lr")
+    require(lr is None or lr > 0, f"--optimizer.lr must be above 0, not {lr}")
+    build_optimizer(flags, [torch.zeros(2, 2, requires_grad=True)])
+
+
+def takes_any_layout(flags: Flags) -> bool:
+    """Whether weights may be channels-last. LBFGS, and many optimizers from elsewhere, call `view` on them."""
+    return known_optimizer(flags) is not None

@@ -1,0 +1,246 @@
+"""From a command line to a checked, complete description of one run."""
+
+import logging
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+
+from wdd.data import DataSettings
+from wdd.data.settings import NAMED_SOURCES
+from wdd.decay.length import DEFAULT_EPOCHS
+from wdd.decay.schedules import Schedule
+from wdd.errors import InputError, require
+from wdd.runs.folder import RunFolder
+from wdd.runs.identity import defining_settings, identity
+from wdd.settings.arguments import Layer, config_flags, read_layers
+from wdd.settings.flags import Flags, section, stack
+from wdd.training.checkpoint_io import read_checkpoint
+from wdd.training.cli import Argument, RunCLI, default_config
+from wdd.training.devices import launcher, precision_of, tune_process
+from wdd.training.network import ModelSettings
+from wdd.training.optimizers import check_optimizer
+from wdd.training.trust import is_inert
+
+_PLACEMENT = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy")
+_AT_LEAST = {
+    "checkpoint_seconds": 0,
+    "trainer.accumulate_grad_batches": 1,
+    "trainer.check_val_every_n_epoch": 1,
+    "trainer.gradient_clip_val": 0,
+    "trainer.log_every_n_steps": 1,
+    "trainer.num_nodes": 1,
+}
+_UNSUPPORTED = {
+    "trainer.barebones": "use --trainer.logger false and --trainer.enable_checkpointing false",
+    "trainer.overfit_batches": "it would report a training error as the test error; use --data.train_size",
+    "trainer.val_check_interval": "wdd evaluates between epochs; use --trainer.check_val_every_n_epoch",
+    "trainer.limit_val_batches": "use --data.test_size",
+    "trainer.limit_test_batches": "use --data.test_size",
+    "trainer.reload_dataloaders_every_n_epochs": "the data is loaded once",
+}
+
+
+@dataclass
+class Setup:
+    """One run's settings, with every default filled in."""
+
+    cli: RunCLI
+    config: dict[str, Any]
+    flags: Flags
+    defaults: Flags
+    run_dir: Path | None = None
+    checkpoint_path: Path | None = None
+
+    @property
+    def settings(self) -> Flags:
+        return defining_settings(self.flags)
+
+    @property
+    def chosen(self) -> Flags:
+        """The flags that are not at their defaults."""
+        return {flag: value for flag, value in self.flags.items() if value != self.defaults.get(flag)}
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(**section(self.flags, "schedule"))
+
+    @property
+    def data(self) -> DataSettings:
+        return DataSettings(**section(self.flags, "data"))
+
+    @property
+    def model(self) -> ModelSettings:
+        return ModelSettings(**self.config["model"])
+
+    def identity(self, fingerprint: str) -> str:
+        return identity(self.settings, self.defaults, fingerprint)
+
+
+def read_setup(argv: list[str], training: bool = True) -> Setup:
+    """Read the arguments of `fit`, or of `test`."""
+    cut = next((at for at, word in enumerate(argv) if word.endswith((".help", "--help"))), None)
+    if cut is not None:
+        RunCLI([], ["--help"] if argv[cut] == "--help" else argv[cut:])
+    actions = [word for word in argv if word.startswith("--print_config")]
+    layers = read_layers([word for word in argv if word not in actions])
+    layers.insert(0, Layer({"name": next((layer.name for layer in layers if layer.name), "run")}))
+    paths = stack(
+        {key: layer.flags.pop(key) for key in ("run_dir", "ckpt_path") if key in layer.flags}
+        for layer in layers
+    )
+    run_dir, checkpoint = (
+        Path(str(p)).expanduser() if (p := paths.get(k)) else None for k in ("run_dir", "ckpt_path")
+    )
+    require(not (run_dir and checkpoint), "--run_dir resumes by itself: give it or --ckpt_path, not both")
+    if run_dir and (not training or not any("optimizer" in layer.flags for layer in layers)):
+        checkpoint = RunFolder(run_dir).checkpoint
+    require(
+        training or checkpoint, "--ckpt_path is needed: without one there are no trained weights to score"
+    )
+    if checkpoint:
+        layers[0] = _stored_layer(checkpoint, stack(layer.flags for layer in layers[1:]), training)
+    setup = resolve(layers, actions, training)
+    setup.run_dir, setup.checkpoint_path = run_dir, checkpoint
+    return setup
+
+
+def _stored_layer(checkpoint: Path, given: Flags, training: bool) -> Layer:
+    """The settings in a checkpoint, which the user's own go on top of."""
+    stored = read_checkpoint(checkpoint)["wdd"]["flags"]
+    if not training:
+        wanted = ("name", "model", "data", "trainer.precision")
+        stored = {flag: value for flag, value in stored.items() if str(flag).startswith(wanted)}
+    if launcher():
+        stored = {flag: value for flag, value in stored.items() if flag not in _PLACEMENT}
+    for flag, value in stored.items():
+        require(
+            is_inert(flag, value) or any(key == flag or key.startswith(f"{flag}.") for key in given),
+            f"{checkpoint} sets --{flag} to {value!r:.200}, which could run any code.\n"
+            "If you trust the run, add --config with its config.yaml.",
+        )
+    return Layer({flag: value for flag, value in stored.items() if is_inert(flag, value)}, str(checkpoint))
+
+
+def resolve(layers: Sequence[Layer], actions: Sequence[str] = (), training: bool = True) -> Setup:
+    """Stack, parse, complete and check some layers of flags."""
+    _prepare_process()
+    arguments = _arguments(layers)
+    require(
+        not training or actions or any(argument.flag == "optimizer" for argument in arguments),
+        "no optimizer is chosen: start from a config, such as --config adamw.yaml",
+    )
+    cli = RunCLI(arguments, actions)
+    config = cli.as_dict()
+    _complete(config)
+    flags = config_flags(config)
+    defaults = config_flags(default_config(flags.get("optimizer"))) | {"optimizer": None}
+    for argument in arguments:
+        _check_value(argument, defaults)
+    setup = Setup(cli, config, flags, defaults)
+    try:
+        check_flags(flags)
+        if training:
+            check_optimizer(flags)
+    except InputError as error:
+        flag, _, cause = str(error).removeprefix("--").partition(" ")
+        culprit = next((argument for argument in reversed(arguments) if argument.flag == flag), None)
+        raise culprit.refusal(cause) if culprit else error from None
+    return setup
+
+
+def _prepare_process() -> None:
+    tune_process()
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    # Lightning's guesses at what might be wrong are about loaders and launchers that wdd manages itself.
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", message=".*LeafSpec.*")
+
+
+def _arguments(layers: Sequence[Layer]) -> list[Argument]:
+    """wdd's own flags stacked, with each class before its arguments; then the trainer's, in their order."""
+    own = stack(
+        {flag: value for flag, value in layer.flags.items() if not flag.startswith("trainer.")}
+        for layer in layers
+    )
+    origins = {flag: layer.origin for layer in layers for flag in layer.flags}
+    for flag, origin in origins.items():
+        require(
+            origin or flag.startswith("trainer.") or flag.rstrip(".0123456789") in own or flag in own,
+            f"--{flag} comes before another class is chosen, and would be lost: give it afterwards",
+        )
+    if "." in str(own.get("optimizer.decay")):
+        rule_arguments = section(own, "optimizer.decay")
+        own = {flag: value for flag, value in own.items() if not flag.startswith("optimizer.decay.")}
+        own["optimizer.decay"] = {"class_path": own["optimizer.decay"], "init_args": rule_arguments}
+    arguments = [Argument(flag, own[flag], origins[flag]) for flag in sorted(own)]
+    for layer in layers:
+        trainer = {flag: value for flag, value in layer.flags.items() if flag.startswith("trainer.")}
+        arguments += [Argument(flag, value, layer.origin) for flag, value in trainer.items()]
+    for argument in arguments:
+        if argument.flag in ("config", "schedule", "model", "data", "trainer"):
+            raise argument.refusal(f"cannot be {argument.text!r} here")
+    return arguments
+
+
+def _complete(config: dict[str, Any]) -> None:
+    """Settle what depends on the machine or the folder, so that the config alone repeats the run."""
+    trainer, data = config["trainer"], config["data"]
+    trainer["precision"] = precision_of(config_flags({"trainer": trainer}))
+    if trainer["fast_dev_run"]:
+        steps = int(trainer["fast_dev_run"])
+        trainer |= {"fast_dev_run": False, "max_epochs": 1, "max_steps": steps, "enable_checkpointing": False}
+    if trainer["max_epochs"] is None:
+        trainer["max_epochs"] = DEFAULT_EPOCHS if trainer["max_steps"] == -1 else -1
+    if isinstance(trainer["callbacks"], dict):
+        trainer["callbacks"] = [trainer["callbacks"]]
+    if config["seed_everything"] is True:
+        config["seed_everything"] = 0
+    config["name"] = str(config["name"])
+    if data["source"] not in ("", *NAMED_SOURCES):
+        data["source"] = os.path.realpath(os.path.expanduser(str(data["source"])))  # noqa: PTH111
+    if data["cache_dir"]:
+        data["cache_dir"] = str(Path(str(data["cache_dir"])).expanduser().absolute())
+
+
+def _check_value(argument: Argument, defaults: Flags) -> None:
+    if argument.value is None and defaults.get(argument.flag) is not None:
+        raise argument.refusal(f"is empty: give it a value, or leave it out for {defaults[argument.flag]}")
+    values = argument.value if isinstance(argument.value, list) else [argument.value]
+    if any(isinstance(value, float) and not math.isfinite(value) for value in values):
+        raise argument.refusal(f"must be a finite number, not {argument.text}")
+    if argument.flag in _UNSUPPORTED and argument.value not in (defaults[argument.flag], None):
+        raise argument.refusal(f"is not supported: {_UNSUPPORTED[argument.flag]}")
+
+
+def check_seed(seed: Any) -> None:
+    require(
+        type(seed) is int and 0 <= seed < 2**32,
+        f"--seed_everything must be from 0 to {2**32 - 1}, not {seed}",
+    )
+
+
+def check_flags(flags: Flags) -> None:
+    """Refuse values that are out of range, alone or together. Quick enough to call for every run of a sweep."""
+    Schedule(**section(flags, "schedule"))
+    DataSettings(**section(flags, "data"))
+    check_seed(flags["seed_everything"])
+    for flag, least in _AT_LEAST.items():
+        require(
+            flags[flag] is None or flags[flag] >= least,
+            f"--{flag} must be at least {least}, not {flags[flag]}",
+        )
+    for flag in ("trainer.max_epochs", "trainer.max_steps"):
+        require(flags[flag] > 0 or flags[flag] == -1, f"--{flag} must be at least 1, not {flags[flag]}")
+    if flags["trainer.max_epochs"] == flags["trainer.max_steps"] == -1:
+        raise InputError(
+            "--trainer.max_epochs or --trainer.max_steps must end the run: the schedule follows it"
+        )
+    limit = flags["trainer.limit_train_batches"]
+    require(limit is None or limit > 0, f"--trainer.limit_train_batches must be above 0, not {limit}")
