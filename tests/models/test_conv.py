@@ -7,11 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 from torch.nn import functional as F
 
 from tests.models.errors import relative_error
 from wdd.models import toom_cook
-from wdd.models.conv import MIN_BATCH, Conv3x3, Projection
+from wdd.models.conv import MIN_BATCH, Conv3x3, Projection, speed_up_convolutions
 from wdd.models.products import nchw, nhwc
 
 
@@ -115,3 +116,19 @@ def test_stock_convolution_runs_when_onednn_is_off_or_imprecise(request, owner, 
     setattr(owner, name, value)
     conv, images = Conv3x3(4, 4), torch.randn(MIN_BATCH, 4, 8, 8)
     assert torch.equal(conv(images), F.conv2d(images, conv.weight, padding=1))
+
+
+def test_another_network_keeps_its_outputs_when_sped_up():
+    convolutions = [
+        nn.Conv2d(64, 64, 3, padding=1, bias=False),
+        nn.Conv2d(64, 64, 3, stride=2, padding=1, bias=False),
+        nn.Conv2d(64, 64, 3, padding=1),
+        nn.Conv2d(64, 64, 3, padding=1, bias=False, groups=2),
+        nn.Conv2d(64, 64, 3, padding=1, bias=False, padding_mode="reflect"),
+        nn.Conv2d(64, 64, 3, padding=2, dilation=2, bias=False),
+    ]
+    network, images = nn.Sequential(*convolutions), torch.randn(MIN_BATCH, 64, 8, 8)
+    expected = network(images)
+    speed_up_convolutions(network)
+    assert [type(conv) for conv in network] == [Conv3x3] * 2 + [nn.Conv2d] * 4
+    assert relative_error(network(images), expected) < 1e-5

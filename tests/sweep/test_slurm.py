@@ -17,7 +17,9 @@ def slurm(*command):
 
 @pytest.fixture(autouse=True)
 def one_node_slurm(workplace):
-    nodes = shutil.which("sinfo") and subprocess.run(["sinfo", "-hNo", "%N"], capture_output=True).stdout.split()
+    nodes = (
+        shutil.which("sinfo") and subprocess.run(["sinfo", "-hNo", "%N"], capture_output=True).stdout.split()
+    )
     if len(set(nodes or [])) != 1:
         pytest.skip("needs a one-node Slurm")
 

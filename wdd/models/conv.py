@@ -12,6 +12,8 @@ from wdd.models.products import convolve_across_batch, dense_matrix, nchw, nhwc,
 MIN_BATCH = 64
 # On larger maps the stock strided convolutions are as quick.
 SMALL_SIDE = 8
+# With fewer channels the transforms cost more than the products that they save.
+MIN_CHANNELS = 64
 
 _X86_ONEDNN = mkldnn.is_available() and cpu.get_cpu_capability().startswith("AVX")
 
@@ -53,6 +55,15 @@ class Projection(nn.Conv2d):
             pixels = nhwc(F.avg_pool2d(input, 1, self.stride)).flatten(0, 2)  # Slicing is slower backwards.
             return _as_maps(onednn_linear(pixels, weight.flatten(1)), input, self)
         return F.conv2d(input, weight, stride=self.stride)
+
+
+def speed_up_convolutions(network: nn.Module) -> None:
+    """Give any network's ordinary 3×3 convolutions these short cuts, in place. The weights stay."""
+    for module in network.modules():
+        if type(module) is nn.Conv2d and module.bias is None and module.stride in ((1, 1), (2, 2)):
+            shape = (module.kernel_size, module.padding, module.dilation, module.groups, module.padding_mode)
+            if shape == ((3, 3), (1, 1), (1, 1), 1, "zeros") and module.in_channels >= MIN_CHANNELS:
+                module.__class__ = Conv3x3
 
 
 def _suits_onednn(input: Tensor) -> bool:

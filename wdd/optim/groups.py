@@ -20,7 +20,7 @@ def decay_groups(model: nn.Module) -> list[dict[str, Any]]:
     for name, param in model.named_parameters():
         is_exempt = param.ndim < 2 or name.split(".")[-1] == "bias" or param in norm_weights
         (exempt if is_exempt else decayed).append(param)
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"name": "decayed", "params": decayed},
         {"name": "exempt", "params": exempt, "weight_decay": 0.0},
     ]

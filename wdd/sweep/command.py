@@ -5,7 +5,7 @@ from wdd.settings.arguments import flag_pairs, read_layers
 from wdd.settings.parser import Parser
 from wdd.sweep.study import read_study
 
-DESCRIPTION = """Run a study: every config × every grid point × every seed. Run it again to resume or extend it.
+DESCRIPTION = """Run a study: every config × every grid point × every seed. Run it again to resume.
 
 Any flag of `fit`, such as --data.source DIR, applies to every run.
 --trainer.enable_checkpointing true keeps each run's final checkpoint.

@@ -89,8 +89,8 @@ class _Planner:
         flags = setup.flags
         require(
             flags["trainer.strategy"] == "auto" and flags["trainer.devices"] in ("auto", 1),
-            "a sweep gives each run one device, and uses every GPU by itself: leave out --trainer.devices and "
-            "--trainer.strategy, and see --workers",
+            "a sweep gives each run one device, and uses every GPU by itself: "
+            "leave out --trainer.devices and --trainer.strategy, and see --workers",
         )
         if self._here:
             build_trainer(setup)
@@ -127,7 +127,7 @@ def _are_numbers(values: list[Any]) -> bool:
 
 
 def _strictest(values: list[Any]) -> Any:
-    """The value to show the parser: one with a fraction, if there is one, which a whole-number flag refuses."""
+    """The value to show the parser: a fraction if there is one, which a whole-number flag refuses."""
     return next((value for value in values if value % 1), values[0])
 
 
@@ -139,4 +139,5 @@ def _typed(flag: str, values: list[Any], setup: Setup) -> list[Any]:
 
 
 def _label(flag: str, value: Any) -> str:
-    return f"{_SHORT_NAMES.get(flag, flag.rpartition('.')[2])}={f'{value:.4g}' if type(value) is float else value}"
+    name = _SHORT_NAMES.get(flag, flag.rpartition(".")[2])
+    return f"{name}={value:.4g}" if type(value) is float else f"{name}={value}"

@@ -99,7 +99,7 @@ def _job(tasks: Sequence[Task], workers: int | None) -> None:
 
 
 def follow(job_id: str, tasks: Sequence[Task], stop: StopRequest, on_settled: Callable[[Task], None]) -> None:
-    """Watch the run folders until every run has settled, or no job is left. The jobs do not need a watcher."""
+    """Watch the run folders until every run has settled, or no job is left. The jobs need no watcher."""
     waiting, jobs_live = list(tasks), True
     for look in count(1):
         settled = [task.is_settled for task in waiting]

@@ -39,7 +39,7 @@ def precision_of(flags: Flags) -> str:
     if asked is None:
         on_gpu = accelerator_of(flags) == "cuda" and torch.cuda.is_available()
         return "bf16-mixed" if on_gpu and torch.cuda.get_device_capability()[0] >= 8 else "32-true"
-    precision = _PRECISION_ALIASES.get(str(asked), asked)
+    precision = _PRECISION_ALIASES.get(str(asked), str(asked))
     require(
         precision in _PRECISIONS, f"--trainer.precision must be one of {', '.join(_PRECISIONS)}, not {asked}"
     )

@@ -68,7 +68,7 @@ def _laid_out_like(param: Tensor, grad: Tensor | None) -> Tensor | None:
 
 @contextmanager
 def _leaving_no_trace(network: nn.Module, device: torch.device) -> Iterator[None]:
-    """Warm-up passes move batch statistics and random numbers. A graph holds addresses, so restore in place."""
+    """Warm-up passes move batch statistics and random numbers. Graphs hold addresses: restore in place."""
     saved = [(buffer, buffer.clone()) for buffer in network.buffers()]
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         yield

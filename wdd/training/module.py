@@ -8,13 +8,13 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
-from torchmetrics.aggregation import SumMetric
+from torchmetrics import Metric, SumMetric
 
 from wdd.data import Batch, EvalBatches, ImageData, Split, TrainBatches
 from wdd.optim import decay_groups
 from wdd.training.graph import CapturedStep, StepFunction
 from wdd.training.length import run_length
-from wdd.training.network import build_network, try_out
+from wdd.training.network import build_network, fit_to_images
 from wdd.training.optimizers import build_optimizer, takes_any_layout
 from wdd.training.ordered_sum import ordered_average
 from wdd.training.setup import Setup
@@ -39,12 +39,12 @@ class Classifier(LightningModule):
         torch.manual_seed(self._seed)
         self.network = build_network(setup.model, len(data.classes))
         height, width = data.train.images.shape[1:3]
-        self._layout = try_out(self.network, (height, width), len(data.classes))
+        self._layout = fit_to_images(self.network, (height, width), len(data.classes))
         if self._layout == torch.channels_last and takes_any_layout(setup.flags):
             for param in self.network.parameters():
                 param.data = param.data.to(memory_format=self._layout) if param.ndim == 4 else param.data
         self._held_out = {"test": data.test} | ({"val": data.val} if data.val else {})
-        self._totals = torch.nn.ModuleDict(
+        self._totals: Any = torch.nn.ModuleDict(
             {f"{name}/{score}": _exact_sum() for name in self._held_out for score in ("loss", "error")}
         )
         self._step: StepFunction = loss_and_scores
@@ -157,7 +157,7 @@ class Classifier(LightningModule):
         self._captured = None  # teardown has moved the weights, so the graphs point at freed memory
 
 
-def _exact_sum() -> SumMetric:
+def _exact_sum() -> Metric:
     """The default would wait for the device to look for NaN, and then hide a diverged loss."""
     return SumMetric(nan_strategy="disable").set_dtype(torch.float64)
 

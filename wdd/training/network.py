@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from wdd.errors import InputError, require
+from wdd.models.conv import speed_up_convolutions
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ def logits_of(output: Any) -> Tensor:
     return getattr(output, "logits", output)
 
 
-def try_out(network: nn.Module, image_size: tuple[int, int], num_classes: int) -> torch.memory_format:
-    """Refuse a network that does not suit the data. Returns the fastest layout of images that it takes."""
+def fit_to_images(network: nn.Module, image_size: tuple[int, int], num_classes: int) -> torch.memory_format:
+    """Refuse a network that does not suit the data, or speed it up. Returns the layout for its images."""
     images = torch.zeros(2, 3, *image_size)
     with _evaluating(network):
         try:
@@ -73,6 +74,7 @@ def try_out(network: nn.Module, image_size: tuple[int, int], num_classes: int) -
             network(images.contiguous(memory_format=torch.channels_last))
         except RuntimeError:  # it calls `view` on its feature maps
             return torch.contiguous_format
+    speed_up_convolutions(network)  # they give channels-last maps
     return torch.channels_last
 
 

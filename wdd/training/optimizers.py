@@ -34,5 +34,5 @@ def check_optimizer(flags: Flags) -> None:
 
 
 def takes_any_layout(flags: Flags) -> bool:
-    """Whether weights may be channels-last. LBFGS, and many optimizers from elsewhere, call `view` on them."""
+    """Whether weights may be channels-last. LBFGS and many third-party optimizers call `view` on them."""
     return known_optimizer(flags) is not None

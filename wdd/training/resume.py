@@ -45,7 +45,7 @@ def claimed(folder: RunFolder) -> Iterator[None]:
     require(
         folder.holds_run
         or not (folder.config.exists() or folder.metrics.exists() or folder.checkpoint.exists()),
-        f"--run_dir {folder.path} holds files that wdd did not write and would replace: choose another folder",
+        f"--run_dir {folder.path} holds files that wdd did not write and would replace",
     )
     checkpoints, lock = folder.checkpoint.parent, folder.lock()
     try:
@@ -86,5 +86,5 @@ def require_resumable(checkpoint: dict[str, Any], accumulation: int, origin: Pat
         "optimizer_states" in checkpoint
         and batch < checkpoint["wdd"]["batches_per_epoch"]
         and batch % accumulation == 0,
-        f"{origin} can be tested, but was not saved at a point that resumes exactly: use checkpoints/last.ckpt",
+        f"{origin} can be tested, but would not resume exactly: use checkpoints/last.ckpt",
     )

@@ -17,7 +17,6 @@ from wdd.decay.forecast import Forecast
 from wdd.decay.rules import DecayTooStrongError
 from wdd.errors import InputError, require
 from wdd.runs.folder import Result, RunFolder
-from wdd.settings.flags import Flags
 from wdd.training import resume
 from wdd.training.assembly import build_trainer, max_seconds
 from wdd.training.checkpoint_io import read_checkpoint
@@ -31,6 +30,8 @@ from wdd.training.module import Classifier
 from wdd.training.setup import Setup
 from wdd.training.stopping import Diverged, Stopped, StopRequest
 from wdd.training.trust import is_inert
+
+_OF_ONE_LAUNCH = ("trainer.default_root_dir", "trainer.max_time")
 
 
 def fit_run(
@@ -74,7 +75,10 @@ class _Run:
         self.module = Classifier(setup, self.data)
         self.module.check(self.trainer.world_size)
         self.forecast: Forecast | None = forecast_of(setup.flags, self.module.length)
-        self.stored_flags = _flags_to_store(setup, self.trainer)
+        _record_ranks(setup, self.trainer)
+        self.stored_flags = {
+            flag: value for flag, value in setup.chosen.items() if flag not in _OF_ONE_LAUNCH
+        }
         self.history = History(self.module, self.stored_flags, started)
 
     def step_of(self, path: Path) -> int:
@@ -150,10 +154,10 @@ class _Run:
             if diverged
             else min(row["test/error"] for row in epochs if "test/error" in row),
             final_val_error=final.get("val/error"),
-            diverged_step=diverged and diverged.step,
+            diverged_step=diverged.step if diverged else None,
             steps=self.trainer.global_step,
             steps_per_epoch=self.module.length.steps_per_epoch,
-            decay_kept=self.forecast and self.forecast.kept,
+            decay_kept=self.forecast.kept if self.forecast else None,
             seconds=round(self.history.seconds, 3),
             device=device_name(self.trainer.strategy.root_device, self.trainer.world_size),
             precision=setup.flags["trainer.precision"],
@@ -170,16 +174,10 @@ class _Run:
         return result
 
 
-def _flags_to_store(setup: Setup, trainer: Trainer) -> Flags:
-    """What `--ckpt_path` alone needs. The rank count is among it, because it changes the batch statistics."""
-    flags = {
-        flag: value
-        for flag, value in setup.chosen.items()
-        if flag not in ("trainer.default_root_dir", "trainer.max_time")
-    }
-    if trainer.num_nodes == 1 and trainer.world_size > 1:
-        flags.setdefault("trainer.devices", trainer.world_size)
-    return flags
+def _record_ranks(setup: Setup, trainer: Trainer) -> None:
+    """A repeat or a resume needs the same number of ranks for the same batch statistics."""
+    if setup.flags["trainer.devices"] == "auto" and trainer.num_devices == trainer.world_size > 1:
+        setup.flags["trainer.devices"] = setup.config["trainer"]["devices"] = trainer.num_devices
 
 
 def _versions() -> dict[str, str]:
@@ -194,7 +192,7 @@ def score_checkpoint(setup: Setup) -> bool:
     checkpoint = read_checkpoint(setup.checkpoint_path)
     require(
         checkpoint["wdd"]["classes"] == list(data.classes),
-        f"--data.source {setup.flags['data.source']} has other classes than {setup.checkpoint_path} was trained on",
+        f"--data.source {setup.flags['data.source']} has other classes than {setup.checkpoint_path}",
     )
     module = Classifier(setup, data)
     try:

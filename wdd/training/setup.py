@@ -227,7 +227,7 @@ def check_seed(seed: Any) -> None:
 
 
 def check_flags(flags: Flags) -> None:
-    """Refuse values that are out of range, alone or together. Quick enough to call for every run of a sweep."""
+    """Refuse values that are out of range, alone or together. Quick enough for every run of a sweep."""
     Schedule(**section(flags, "schedule"))
     DataSettings(**section(flags, "data"))
     check_seed(flags["seed_everything"])

@@ -1,0 +1,51 @@
+"""`wdd.Adam.step` and `wdd.SGD.step` in someone else's model, timed in turn with torch's fused optimizers."""
+
+import time
+from functools import partial
+from typing import Any
+
+import torch
+
+import wdd
+from benchmarks.figures import ratio, spread
+
+# A block of a transformer of this width has 12·width² weights.
+MODELS = {"small": (64, 2, 200), "100M": (768, 14, 2)}
+ROUNDS = 7
+ADAM, SGD = partial(torch.optim.AdamW, fused=True), partial(torch.optim.SGD, momentum=0.9, fused=True)
+PAIRS = {
+    "adam_decoupled": (wdd.Adam, ADAM),
+    "adam_l2": (partial(wdd.Adam, decay="l2"), partial(torch.optim.Adam, fused=True)),
+    "adam_scheduled": (partial(wdd.Adam, decay="scheduled"), ADAM),
+    "sgd_l2": (partial(wdd.SGD, momentum=0.9), SGD),
+    "sgd_decoupled": (partial(wdd.SGD, momentum=0.9, decay="decoupled"), SGD),
+}
+
+
+def _parameters(width: int, blocks: int, device: str) -> list[torch.nn.Parameter]:
+    layers = [torch.nn.TransformerEncoderLayer(width, 4, 4 * width, device=device) for _ in range(blocks)]
+    params = [param for layer in layers for param in layer.parameters()]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    return params
+
+
+def _seconds_a_step(optimizer: torch.optim.Optimizer, steps: int, device: str) -> float:
+    began = time.perf_counter()
+    for _ in range(steps):
+        optimizer.step()
+    torch.get_device_module(device).synchronize()
+    return (time.perf_counter() - began) / steps
+
+
+def optimizers(source: str, device: str) -> dict[str, Any]:
+    """wdd's time over torch's, so lower is better. d is 1e-4, large enough to be applied at every step."""
+    results = {}
+    for size, (width, blocks, steps) in MODELS.items():
+        params = _parameters(width, blocks, device)
+        for name, makers in PAIRS.items():
+            pair = [make(params, lr=1e-3, weight_decay=0.1) for make in makers]
+            rounds = [[_seconds_a_step(each, steps, device) for each in pair] for _ in range(1 + ROUNDS)]
+            ours, theirs = map(list, zip(*rounds[1:], strict=True))
+            results[f"{size}/{name}"] = {"time_over_torch": ratio(ours, theirs), "seconds": spread(ours)}
+    return results
