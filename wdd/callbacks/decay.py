@@ -56,9 +56,8 @@ class WeightDecayMonitor(Monitor):
         if trainer.fast_dev_run or not self._labels:  # type: ignore[attr-defined]
             return
         main = self._main_group()
-        for key, history in self._histories().items():
-            found = findings.at_end(history, self._subject(key), is_main=key == main)
-            for kind, message in found:
+        for key in self._labels:
+            for kind, message in findings.at_end(self._history(key), self._subject(key), is_main=key == main):
                 self._report(kind, message, trainer.global_step - 1)
 
     def _before_step(self, record: StepRecord, optimizer: Optimizer) -> None:
@@ -74,7 +73,7 @@ class WeightDecayMonitor(Monitor):
             if record.applied and decay.active:
                 for kind, message in findings.after_step(history, decay, self._subject(key)):
                     self._report(kind, message, record.index)
-            own = self._values(decay, history["kept"], record.optimizer)
+            own = self._values(decay, history["kept"], self._steps_per_epoch(record))
             if key == main:
                 values |= own
             if len(self._labels) > 1:
@@ -86,9 +85,6 @@ class WeightDecayMonitor(Monitor):
         if key[1] not in histories:
             histories[key[1]] = findings.new_history(kept=1.0 if self._state["saw_every_step"] else None)
         return histories[key[1]]
-
-    def _histories(self) -> dict[GroupKey, findings.History]:
-        return {key: self._history(key) for key in self._labels}
 
     def _subject(self, key: GroupKey) -> findings.Subject:
         optimizer = self._trainer.optimizers[key[0]]
@@ -105,12 +101,12 @@ class WeightDecayMonitor(Monitor):
 
         return max(self._labels, key=rank, default=None)
 
-    def _values(self, decay: Decay, kept: float | None, optimizer: int) -> Values:
+    @staticmethod
+    def _values(decay: Decay, kept: float | None, steps_per_epoch: float | None) -> Values:
         shrink, effective = (decay.per_step, decay.effective) if decay.active else (None, None)
         timescale = 1 / shrink if shrink else None
-        steps_per_epoch = self._steps_per_epoch(optimizer)
         return {
-            "lr": decay.step.lr,
+            "lr": None if math.isnan(decay.step.lr) else decay.step.lr,
             "decay/per_step": shrink,
             "decay/effective": None if effective == math.inf else effective,
             "decay/kept": None if decay.rule is None or decay.rule.in_gradient else kept,
@@ -118,9 +114,15 @@ class WeightDecayMonitor(Monitor):
             "decay/timescale_epochs": timescale / steps_per_epoch if timescale and steps_per_epoch else None,
         }
 
-    def _steps_per_epoch(self, optimizer: int) -> float | None:
+    def _steps_per_epoch(self, record: StepRecord) -> float | None:
         batches = self._trainer.num_training_batches
-        return math.ceil(batches / self._trainer.accumulate_grad_batches) if batches < math.inf else None
+        if batches == math.inf:
+            return None
+        if self._trainer.lightning_module.automatic_optimization:
+            return math.ceil(batches / self._trainer.accumulate_grad_batches)
+        # Only the steps so far tell how often a manual optimizer steps.
+        share = record.pace["steps"] / record.pace["batches"]
+        return batches * share if self._state["saw_every_step"] else None
 
 
 def _label_groups(optimizers: list[Optimizer]) -> dict[GroupKey, _Label]:

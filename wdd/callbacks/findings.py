@@ -85,7 +85,7 @@ def at_end(history: History, subject: Subject, is_main: bool) -> Iterator[Findin
     if is_main and history["kept"] is not None and 0 < removed < WEAK:
         yield (
             "too_weak",
-            f"Weight decay{subject.where} was too weak to matter: over {history['steps']:,} steps it removed "
+            f"Weight decay{subject.where} was too weak to matter: over {history['steps']:,} steps it came to "
             f"{100 * removed:.2g}% of the weights' size. To remove a tenth, raise weight_decay about "
             f"{-math.log(0.9) / history['removed']:,.0f} times.",
         )

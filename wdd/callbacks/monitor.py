@@ -106,6 +106,8 @@ class Monitor(Callback, ABC):
     ) -> None:
         if self._open and self._open.index == trainer.global_step:
             return  # a line search is running the closure again
+        if not optimizer.param_groups:
+            return  # Lightning's stand-in for no optimizer
         self._close_step()
         position = trainer.optimizers.index(optimizer)
         if optimizer not in self._readers:
@@ -133,7 +135,7 @@ class Monitor(Callback, ABC):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":  # the monitor may outlive the run, or be pickled
-            self._readers = {}
+            self._readers, self._open = {}, None
             vars(self).pop("_trainer", None)
 
     @property
@@ -149,11 +151,12 @@ class Monitor(Callback, ABC):
         last = self._state["paces"].get(position, start)
         pace = {
             "steps": last["steps"] + 1,
+            "batches": trainer.fit_loop.total_batch_idx + 1,
             "epoch": trainer.current_epoch,
             "rates": now,
             "changed": now != last["rates"],
         }
-        interval = trainer.log_every_n_steps
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         due = (
             pace["epoch"] != last.get("epoch")
             or (interval > 0 and pace["steps"] % interval == 0)
@@ -189,8 +192,8 @@ class Monitor(Callback, ABC):
             self._report(
                 f"undetermined/{name}",
                 f"The weight decay of {name} cannot be determined: a small copy of it neither shrinks every "
-                "weight by one share nor adds λθ to the gradient, or cannot step on its own. The tags that "
-                "need it are left out; lr and the gradient and weight norms are still logged.",
+                "weight by one share nor adds an L2 term to the gradient, or cannot step alone. The tags "
+                "that need it are left out; lr and the gradient and weight norms are still logged.",
                 record.index,
             )
         self._receive(record, measured)
@@ -204,7 +207,7 @@ class Monitor(Callback, ABC):
             else:
                 present[self.prefix + tag] = value
         self.latest.update(present)
-        if record.due and self._trainer.is_global_zero:
+        if present and record.due and self._trainer.is_global_zero:
             for logger in self._trainer.loggers:
                 logger.log_metrics(dict(present), step=record.index)
 

@@ -1,7 +1,7 @@
 """The monitor of the grad_norm/*, weight_norm/*, theorem1/* and layers/* tags."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -12,6 +12,11 @@ from wdd.callbacks import layers
 from wdd.callbacks.monitor import Monitor, StepRecord, Values
 from wdd.callbacks.scaling import gradient_scale
 from wdd.optim.norms import inner_products
+
+
+class _Measurement(NamedTuple):
+    tensors: dict[str, Tensor]
+    layers: list[layers.Layer]
 
 
 class NormMonitor(Monitor):
@@ -26,7 +31,7 @@ class NormMonitor(Monitor):
     def __init__(self, prefix: str = "", per_layer: bool = False) -> None:
         super().__init__(prefix)
         self.per_layer = per_layer
-        self._after_backward: dict[Optimizer, dict[str, Tensor]] = {}
+        self._after_backward: dict[Optimizer, _Measurement] = {}
         self._old_weights: list[Tensor] = []
         self._layers: dict[int, list[layers.Layer]] = {}
 
@@ -37,8 +42,11 @@ class NormMonitor(Monitor):
         # Manual optimization clips before it steps, so the step's hook would come too late.
         if not pl_module.automatic_optimization:
             self._close_step()
-            due = [each for position, each in enumerate(trainer.optimizers) if self._next_pace(position)[1]]
-            self._after_backward = {optimizer: self._measure(optimizer) for optimizer in due}
+            self._after_backward = {
+                optimizer: self._measure(optimizer)
+                for position, optimizer in enumerate(trainer.optimizers)
+                if optimizer.param_groups and self._next_pace(position)[1]
+            }
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -48,15 +56,14 @@ class NormMonitor(Monitor):
 
     def _before_step(self, record: StepRecord, optimizer: Optimizer) -> None:
         early = self._after_backward.pop(optimizer, None)
-        if not record.due or not record.decays:
+        if not record.due:
             return
-        record.tensors |= early or self._measure(optimizer)
-        if self.per_layer:
-            self._layers[record.index] = layers.find(self._trainer.lightning_module, optimizer)
-            self._old_weights = [layer.param.detach().clone() for layer in self._layers[record.index]]
+        tensors, found = early or self._measure(optimizer)
+        record.tensors |= tensors
+        self._layers[record.index] = found
+        self._old_weights = [layer.param.detach().clone() for layer in found]
 
-    @torch.no_grad()
-    def _measure(self, optimizer: Optimizer) -> dict[str, Tensor]:
+    def _measure(self, optimizer: Optimizer) -> _Measurement:
         device = self._trainer.strategy.root_device
         sums = []
         for group in optimizer.param_groups:
@@ -64,12 +71,13 @@ class NormMonitor(Monitor):
             trained = inner_products(((p, p.grad) for p in params if p.grad is not None), device)
             idle = inner_products(((p, None) for p in params if p.grad is None), device)
             sums.append(torch.cat([trained, idle[:1]]))
-        tensors = {"groups": torch.stack(sums)} if sums else {}
-        if self.per_layer and (found := layers.find(self._trainer.lightning_module, optimizer)):
+        tensors = {"groups": torch.stack(sums)}
+        found = layers.find(self._trainer.lightning_module, optimizer) if self.per_layer else []
+        if found:
             tensors["layers"] = layers.gradient_products(found, device)
         if (scale := gradient_scale(self._trainer, optimizer)) is not None:
             tensors["gradient_scale"] = scale
-        return tensors
+        return _Measurement(tensors, found)
 
     def _after_step(self, record: StepRecord) -> None:
         if found := self._layers.get(record.index):

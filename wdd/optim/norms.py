@@ -33,11 +33,12 @@ def inner_products(pairs: Iterable[tuple[Tensor, Tensor | None]], device: torch.
     """
     dtype = torch.float32 if device.type == "mps" else torch.float64
     # A block stays in a CPU's cache, and spares a GPU many small launches.
-    size = 2**16 if device.type == "cpu" else 2**24
+    size = 2**16 if device.type == "cpu" else 2**22
     total = torch.zeros(3, dtype=dtype, device=device)
-    for block in _blocks((flat for pair in pairs for flat in _flat_pairs(*pair)), size):
-        a, b = (_joined(pieces, device, dtype) for pieces in zip(*block, strict=True))
-        total += torch.stack([a @ a, a @ b, b @ b])
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        for block in _blocks((flat for pair in pairs for flat in _flat_pairs(*pair)), size):
+            a, b = (_joined(pieces, device, dtype) for pieces in zip(*block, strict=True))
+            total += torch.stack([a @ a, a @ b, b @ b])
     return total
 
 

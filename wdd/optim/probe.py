@@ -29,9 +29,16 @@ class _Case(NamedTuple):
     weight_size: float
     gradient_size: float
     orthogonal: bool = False  # as for a scale-invariant layer, which AdamP decays less
+    rows: int = 4
 
 
-_CASES = (_Case(1, 1), _Case(1, 2**-20), _Case(2**-10, 1), _Case(2**7, 2**7), _Case(1, 1, orthogonal=True))
+_CASES = (
+    _Case(1, 1),
+    _Case(1, 2**-20),
+    _Case(2**-10, 1),
+    _Case(2**7, 2**7, rows=12),
+    _Case(1, 1, orthogonal=True),
+)
 
 
 class _Reading(NamedTuple):
@@ -68,23 +75,28 @@ class MeasuredRule(Rule):
         return reading.shrink if reading else math.nan
 
 
-def find_rule(optimizer: Optimizer, group: Group) -> Rule | None:
-    """The rule that `optimizer` applies to `group`, or None where its behaviour fits no rule.
+class Probed(NamedTuple):
+    """What a probe found.
+
+    Attributes:
+        rule: None where the behaviour fits no rule.
+        rewritten: The settings that the optimizer itself changes as it steps.
+    """
+
+    rule: Rule | None
+    rewritten: set[str]
+
+
+def find_rule(optimizer: Optimizer, group: Group) -> Probed:
+    """The rule that `optimizer` applies to `group`.
 
     >>> optimizer = torch.optim.AdamW([torch.ones(2, requires_grad=True)])
-    >>> find_rule(optimizer, optimizer.param_groups[0])
+    >>> find_rule(optimizer, optimizer.param_groups[0]).rule
     FittedRule(scale=1.0, power=1)
     """
     probe = _Probe(optimizer, group)
     with isolated():
-        if reading := probe.direct_shrink(_LR, _WEIGHT_DECAY):
-            return probe.power_law(reading.shrink) or MeasuredRule(optimizer, group)
-        undecayed = probe.direct_shrink(_LR, 0.0)
-        if not (undecayed and undecayed.allows(0.0)):
-            return None
-        if probe.joins_gradient():
-            return L2()
-        return None if group.get("weight_decay") else FittedRule(0.0, 1)
+        return Probed(probe.rule(), probe.rewritten)
 
 
 def loses_small_decay(optimizer: Optimizer, group: Group, step: Step, shrink: float) -> bool:
@@ -122,7 +134,22 @@ def largest_weight(group: Group) -> Tensor:
 class _Probe:
     def __init__(self, optimizer: Optimizer, group: Group) -> None:
         self._optimizer, self._group = optimizer, group
-        self._shape = (4, 8, 2, 2, 2)[: largest_weight(group).ndim]
+        self._ndim = largest_weight(group).ndim
+        self._has_moved = False
+        self.rewritten: set[str] = set()
+
+    def rule(self) -> Rule | None:
+        reading = self.direct_shrink(_LR, _WEIGHT_DECAY)
+        if not self._has_moved:
+            return None
+        if reading and self._leaves_update_alone():
+            return self._power_law(reading.shrink) or MeasuredRule(self._optimizer, self._group)
+        undecayed = self.direct_shrink(_LR, 0.0)
+        if not (undecayed and undecayed.allows(0.0)):
+            return None
+        if self._joins_gradient():
+            return L2()
+        return None if self._group.get("weight_decay") else FittedRule(0.0, 1)
 
     def direct_shrink(
         self, lr: float, weight_decay: float, cases: tuple[_Case, ...] = _CASES
@@ -137,7 +164,7 @@ class _Probe:
             return None
         return first if agree else None
 
-    def power_law(self, shrink: float) -> FittedRule | None:
+    def _power_law(self, shrink: float) -> FittedRule | None:
         """The law through d = `shrink` at the reference point, if it holds at other points too."""
         in_use = (float(self._group["lr"]), float(self._group.get("weight_decay", 0.0)))
         readings = {point: self.direct_shrink(*point, _CASES[:1]) for point in (*_OTHER_POINTS, in_use)}
@@ -150,20 +177,46 @@ class _Probe:
                 return rule
         return None
 
-    def joins_gradient(self) -> bool:
+    def _joins_gradient(self) -> bool:
         """Whether setting λ does just what adding λθ to the gradient does."""
         try:
             return all(same for case in _CASES for same in self._matches_added_gradient(case))
         except Exception:  # as above
             return False
 
-    def _readings(self, case: _Case, lr: float, weight_decay: float) -> Iterator[_Reading]:
+    def _leaves_update_alone(self) -> bool:
+        """Whether λ at most rescales what the twins have in common.
+
+        A decay that only acts where θ and the update agree in sign shows there, and otherwise reads as d/2.
+        """
+        try:
+            runs = [list(self._mirrored(_CASES[0], _LR, each))[-1] for each in (_WEIGHT_DECAY, 0.0)]
+        except Exception:  # as above
+            return False
+        (start, plus, minus), (_, plain_plus, plain_minus) = runs
+        common, plain = plus + minus, plain_plus + plain_minus
+        rescaled = plain * (1 - _share_removed(plain, common)) if plain.any() else plain
+        allowed = 2 * _rounding(start, plus) + _TOLERANCE * plain.abs().max().item()
+        return (common - rescaled).abs().max().item() <= allowed
+
+    def _mirrored(self, case: _Case, lr: float, weight_decay: float) -> Iterator[tuple[Tensor, ...]]:
+        """θ, and where each step takes θ and −θ. The weights are put back, and the state runs on."""
         start, gradients = self._draw(case)
         twins = {sign: self._twin(sign * start, lr, weight_decay) for sign in (1, -1)}
         for gradient in gradients:
             for sign, twin in twins.items():
                 twin.weight.data.copy_(sign * start)
             plus, minus = (twin.step(gradient) for twin in twins.values())
+            self.rewritten |= twins[1].rewritten
+            yield start, plus, minus
+
+    def _readings(self, case: _Case, lr: float, weight_decay: float) -> Iterator[_Reading]:
+        started = False
+        for start, plus, minus in self._mirrored(case, lr, weight_decay):
+            started = started or not torch.equal(plus, start)
+            if not started:  # SOAP and others only gather statistics at first
+                continue
+            self._has_moved = True
             kept = (plus - minus) / 2
             shrink, rounding = _share_removed(start, kept), _rounding(start, plus) / case.weight_size
             reading = _Reading(shrink if abs(shrink) > 1e-15 else 0.0, rounding)
@@ -171,8 +224,10 @@ class _Probe:
             # Every element must have lost that same share, by settings that stay as they are.
             uneven = (kept - (1 - shrink) * start).abs().max().item() / case.weight_size
             yield _Reading(shrink + uneven / 4, rounding)
-            if twins[1].tunes_itself and not reading.allows(0.0):
+            if self.rewritten and not reading.allows(0.0):
                 yield _Reading(math.nan, 0.0)
+        if not started:  # as at lr = 0
+            yield _Reading(0.0, _rounding(start, start) / case.weight_size)
 
     def _matches_added_gradient(self, case: _Case) -> Iterator[bool]:
         weight, gradients = self._draw(case)
@@ -189,7 +244,8 @@ class _Probe:
     def _draw(self, case: _Case) -> tuple[Tensor, list[Tensor]]:
         generator = torch.Generator().manual_seed(0)
         # Short mantissas survive an optimizer that computes in float32.
-        draws = torch.randn(_STEPS + 1, *self._shape, generator=generator).bfloat16().double()
+        shape = (case.rows, 8, 2, 2, 2)[: self._ndim]
+        draws = torch.randn(_STEPS + 1, *shape, generator=generator).bfloat16().double()
         weight, *gradients = draws
         if case.orthogonal:
             gradients = [g - weight * (g * weight).sum() / weight.square().sum() for g in gradients]

@@ -1,17 +1,20 @@
 """What an optimizer's next step will do to each group: wdd's optimizers are asked, and others probed."""
 
 import math
+from numbers import Real
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from wdd.decay.rules import PowerRule, Rule, Step, as_rule
 from wdd.optim.base import DecayOptimizer, Group, peak_lr
-from wdd.optim.probe import find_rule
+from wdd.optim.probe import MeasuredRule, Probed, find_rule, largest_weight
 from wdd.optim.sgd import SGD
 
 # A rule follows lr and λ without a new probe, and schedulers that cycle momentum leave the decay alone.
 _SCHEDULED = frozenset({"lr", "weight_decay", "momentum"})
+_SETTING_TYPES = (bool, float, str)  # integers are mostly counters
 
 
 class Decay(NamedTuple):
@@ -19,7 +22,7 @@ class Decay(NamedTuple):
 
     Attributes:
         rule: None where it cannot be determined.
-        step: What the rule is given.
+        step: What the rule is given. Its lr is NaN where the optimizer chooses its own.
         active: Whether any of the group's parameters has a gradient. The others are not decayed.
     """
 
@@ -53,7 +56,8 @@ class DecayReader:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._probed: dict[tuple[int, bool], tuple[list[Any], Rule | None]] = {}
+        self._probed: dict[tuple[int, bool], tuple[Probed, list[Any]]] = {}
+        self._alike: dict[str, Probed] = {}
 
     def read(self) -> list[Decay]:
         """Each group's decay at the coming step. `second_moment` completes it afterwards."""
@@ -76,7 +80,7 @@ class DecayReader:
         if isinstance(self._optimizer, DecayOptimizer):
             return Step(weight_decay, peak_lr(group), lr)
         declared = group.get("max_lr") or group.get("initial_lr") or self._optimizer.defaults.get("lr")
-        return Step(weight_decay, float(declared or lr), lr)
+        return Step(weight_decay, _number(declared) or lr, _number(group.get("lr"), math.nan))
 
     def _rule(self, index: int, group: Group) -> Rule | None:
         if isinstance(self._optimizer, DecayOptimizer):
@@ -85,21 +89,44 @@ class DecayReader:
             return PowerRule(1, 1) if rule.in_gradient and is_plain_descent else rule
         if not group["params"]:
             return PowerRule(1, 1)
-        if group.get("lr") is None:
+        if not (_is_number(group.get("lr")) and _is_number(group.get("weight_decay") or 0)):
             return None
         key = index, bool(group.get("weight_decay"))
-        settings = [
+        probed, settings = self._probed.get(key, (None, None))
+        # A failed probe is not repeated: such optimizers may change their settings at every step.
+        if probed is None or (probed.rule and settings != self._settings(group, probed)):
+            probed = self._probe(group)
+            self._probed[key] = probed, self._settings(group, probed)
+        return probed.rule
+
+    def _probe(self, group: Group) -> Probed:
+        """Some projects give every tensor a group of its own, so groups that are alike share a probe."""
+        own = {name: value for name, value in group.items() if name not in ("params", "param_names", "name")}
+        settings = [value for value in vars(self._optimizer).values() if type(value) in _SETTING_TYPES]
+        key = repr((own, settings, largest_weight(group).ndim))
+        probed = self._alike.get(key) or find_rule(self._optimizer, group)
+        if not isinstance(probed.rule, MeasuredRule):  # which keeps reading its own group
+            self._alike[key] = probed
+        return probed
+
+    def _settings(self, group: Group, probed: Probed) -> list[Any]:
+        """What the rule might depend on, besides lr and λ."""
+        ignored = _SCHEDULED | probed.rewritten
+        return [bool(group.get("momentum"))] + [
             value
             for name, value in (*group.items(), *vars(self._optimizer).items())
-            if type(value) in (bool, float, str) and name not in _SCHEDULED and name[0] != "_"
-        ] + [bool(group.get("momentum"))]
-        known = self._probed.get(key)
-        # A failed probe is not repeated: such optimizers may change their settings at every step.
-        if known is None or (known[1] and known[0] != settings):
-            known = self._probed[key] = settings, find_rule(self._optimizer, group)
-        return known[1]
+            if type(value) in _SETTING_TYPES and name not in ignored and not name.startswith("_")
+        ]
 
 
 def rates(group: Group) -> tuple[float, float]:
     """The group's lr and λ, with 0 for one that it lacks."""
-    return float(group.get("lr") or 0.0), float(group.get("weight_decay") or 0.0)
+    return _number(group.get("lr")), _number(group.get("weight_decay"))
+
+
+def _number(value: Any, otherwise: float = 0.0) -> float:
+    return float(value) if _is_number(value) else otherwise
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float | Real) or (isinstance(value, Tensor) and value.numel() == 1)

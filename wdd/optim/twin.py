@@ -48,13 +48,13 @@ class Twin:
         return self.weight.detach().clone()
 
     @property
-    def tunes_itself(self) -> bool:
-        """Whether stepping has rewritten a setting, as optimizers that find their own step size do."""
-        return self._current_floats() != self._floats
+    def rewritten(self) -> set[str]:
+        """The settings that stepping has changed, as it does where an optimizer finds its own step size."""
+        return {name for name, _ in self._current_floats() - self._floats}
 
-    def _current_floats(self) -> list[tuple[str, float]]:
+    def _current_floats(self) -> set[tuple[str, float]]:
         items = [*vars(self._optimizer).items(), *self._optimizer.param_groups[0].items()]
-        return [(name, value) for name, value in items if isinstance(value, float)]
+        return {(name, value) for name, value in items if isinstance(value, float)}
 
 
 @contextmanager
