@@ -98,6 +98,7 @@ class Monitor(Callback, ABC):
         self._open = None
         if trainer.global_step == 0:
             self._state, self.latest = self._fresh_state(), {}
+        self._readers = self._monitors[0]._readers  # one probe serves them all
         if self is self._monitors[0]:
             dashboard.write_layout(trainer, [monitor.prefix for monitor in self._monitors])
 

@@ -5,7 +5,7 @@ import io
 import random
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from enum import Enum
 from numbers import Real
 from typing import Any
@@ -64,7 +64,8 @@ def isolated() -> Iterator[None]:
     try:
         with (
             torch.random.fork_rng(devices=[]),
-            torch.device("cpu"),
+            # A device context slows every operation within it.
+            nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
             torch.autocast("cpu", enabled=False),
             redirect_stdout(io.StringIO()),
             warnings.catch_warnings(action="ignore"),
