@@ -209,6 +209,26 @@ def test_layout_does_not_change_the_update(optimizer_class, options, layout):
     torch.testing.assert_close(result, stepped(weight.clone(), grad, optimizer_class, **options))
 
 
+def test_sgd_on_tensors_too_large_for_one_pass_through_the_cache():
+    weights = [torch.ones(size, requires_grad=True) for size in (2**19, 3, 2**19, 2**19)]
+    optimizer = wdd.SGD(weights, lr=0.125, momentum=0.5, weight_decay=0.5, decay="absolute")
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    optimizer.step()
+    assert torch.cat(weights).unique().tolist() == [(0.5 - 0.125) * 0.5 - 0.125 * 1.5]
+
+
+def test_scheduled_reads_the_true_moments_after_steps_under_another_rule():
+    weight = torch.ones(2, dtype=torch.float64, requires_grad=True)
+    optimizer = wdd.Adam([weight], weight_decay=0.1)
+    for step, rule in enumerate(["scheduled", "decoupled", "scheduled", "scheduled"], start=1):
+        optimizer.param_groups[0]["decay"], weight.grad = rule, torch.full_like(weight, step)
+        optimizer.step()
+    mean = optimizer.state[weight]["exp_avg_sq"].mean().item() / (1 - 0.999**4)
+    assert optimizer.last_steps[0].second_moment == pytest.approx(mean, rel=1e-12)
+
+
 def test_the_closure_sees_the_weights_before_their_decay():
     weight = torch.tensor([2.0], requires_grad=True)
 

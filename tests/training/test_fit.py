@@ -38,7 +38,7 @@ def test_the_demo_shows_the_explosion_and_reads_well():
     assert err == ""
     for text in ("fixed", "λ′", "11,181,642 of 11,181,642 decayed", "precision", "exploding", str(folder)):
         assert text in out
-    assert out.endswith("tensorboard --logdir lightning_logs\n")
+    assert out.splitlines()[-2].endswith("tensorboard --logdir lightning_logs")
     assert not any(key.startswith("_") or "_orig_mod" in key for key in checkpoint(folder)["state_dict"])
 
 

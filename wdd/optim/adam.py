@@ -3,14 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from wdd.decay.rules import Rule
 from wdd.errors import require
-from wdd.optim.base import Bucket, DecayOptimizer, Group, require_range
+from wdd.optim.base import Bucket, DecayOptimizer, Group, fold_or_apply, require_range
 from wdd.optim.layouts import aligned
-from wdd.optim.second_moment import next_second_moment
+from wdd.optim.second_moment import keep_square_sums, next_second_moment
 
 
 class Adam(DecayOptimizer):
@@ -72,10 +71,8 @@ class Adam(DecayOptimizer):
         return next_second_moment(self.param_groups, buckets)
 
     def _update(self, group: Group, bucket: Bucket, lr: float, shrink: Any, l2: float) -> None:
-        # The kernel shrinks by lr·weight_decay for free, but takes only a host number, and needs lr > 0.
-        if isinstance(shrink, Tensor) or (shrink and lr < 1e-20):
-            torch._foreach_mul_(bucket.params, 1 - shrink)
-            shrink = 0.0
+        factor = fold_or_apply(bucket, shrink, lr)
+        keep_square_sums(bucket)
         steps = bucket.column("step")
         torch._foreach_add_(steps, 1)
         kernel = torch._fused_adam_ if l2 else torch._fused_adamw_
@@ -90,7 +87,7 @@ class Adam(DecayOptimizer):
                 lr=lr,
                 beta1=float(group["betas"][0]),
                 beta2=float(group["betas"][1]),
-                weight_decay=shrink / lr if shrink else l2,
+                weight_decay=factor or l2,
                 eps=group["eps"],
                 amsgrad=group["amsgrad"],
                 maximize=False,

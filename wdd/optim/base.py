@@ -24,6 +24,7 @@ class Bucket:
     params: list[Tensor] = field(default_factory=list)
     grads: list[Tensor] = field(default_factory=list)
     states: list[dict[str, Any]] = field(default_factory=list)
+    square_sums: list[float] | None = None
 
     def column(self, key: str) -> list[Tensor]:
         return [state[key] for state in self.states]
@@ -39,6 +40,17 @@ def require_range(name: str, value: Any, below: float = math.inf) -> None:
     limit = "finite" if below == math.inf else f"under {below:g}"
     is_number = isinstance(value, Tensor) or hasattr(value, "__float__")
     require(is_number and 0 <= value < below, f"{name} must be at least 0 and {limit}, not {value!r}")
+
+
+def fold_or_apply(bucket: Bucket, shrink: Any, lr: float) -> float:
+    """The `weight_decay` at which a fused kernel removes `shrink` for free, as lr·weight_decay.
+
+    That takes a host number and lr > 0. Otherwise the weights are shrunk here, and the result is 0.
+    """
+    if isinstance(shrink, Tensor) or (shrink and lr < 1e-20):
+        torch._foreach_mul_(bucket.params, 1 - shrink)
+        return 0.0
+    return shrink / lr if shrink else 0.0
 
 
 class DecayOptimizer(torch.optim.Optimizer, ABC):

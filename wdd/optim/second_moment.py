@@ -20,6 +20,16 @@ def next_second_moment(groups: list[Group], buckets: list[list[Bucket]]) -> Any:
     return sum(total.item() for total in totals) / elements
 
 
+def keep_square_sums(bucket: Bucket) -> None:
+    """Once the step is taken, remember each Σv, or forget one that this step has outdated."""
+    if bucket.square_sums:
+        for state, total in zip(bucket.states, bucket.square_sums, strict=True):
+            state["square_sum"] = total
+    else:
+        for state in bucket.states:
+            state.pop("square_sum", None)
+
+
 def _total(group: Group, bucket: Bucket) -> Tensor:
     beta = float(group["betas"][1])
     grads = bucket.grads
@@ -31,6 +41,13 @@ def _total(group: Group, bucket: Bucket) -> Tensor:
         torch._foreach_addcmul_(updated, grads, grads, value=1 - beta)
         torch._foreach_maximum_(updated, _real(bucket.column("max_exp_avg_sq")))
         totals = sums(list(updated))
+    elif squares[0].is_cpu:
+        # Σv follows the same recurrence as v, so carrying it saves a pass over v.
+        known = [state.get("square_sum") for state in bucket.states]
+        before = sums(squares).tolist() if None in known else known
+        pairs = zip(before, sums_of_squares(grads).tolist(), strict=True)
+        bucket.square_sums = [beta * old + (1 - beta) * new for old, new in pairs]
+        totals = torch.tensor(bucket.square_sums, dtype=torch.float64)
     else:
         totals = torch.lerp(sums(squares), sums_of_squares(grads), 1 - beta)
     # 1 − β^t, without the cancellation that float32 would suffer at small t.

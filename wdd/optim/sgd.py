@@ -1,14 +1,18 @@
 """SGD with any decay rule."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from wdd.decay.rules import Rule, as_rule
 from wdd.errors import require
-from wdd.optim.base import Bucket, DecayOptimizer, Group, require_range
+from wdd.optim.base import Bucket, DecayOptimizer, Group, fold_or_apply, require_range
 from wdd.optim.layouts import aligned
+
+_CACHED_ELEMENTS = 2**19
 
 
 class SGD(DecayOptimizer):
@@ -58,19 +62,49 @@ class SGD(DecayOptimizer):
                 state["momentum_buffer"] = torch.zeros_like(param)
 
     def _update(self, group: Group, bucket: Bucket, lr: float, shrink: Any, l2: float) -> None:
-        momentum = float(group["momentum"])
-        if shrink:
-            torch._foreach_mul_(bucket.params, 1 - shrink)
-        with aligned(bucket, ("momentum_buffer",) if momentum else ()) as (params, grads, *buffers):
-            torch._fused_sgd_(
-                params,
-                grads,
-                buffers[0] if buffers else [],
-                weight_decay=l2,
-                momentum=momentum,
-                lr=lr,
-                dampening=0.0,
-                nesterov=group["nesterov"],
-                maximize=False,
-                is_first_step=False,
-            )
+        momentum, nesterov = float(group["momentum"]), group["nesterov"]
+        factor = fold_or_apply(bucket, shrink, 0.0 if nesterov else lr)
+        with aligned(bucket, ("momentum_buffer",) if momentum else ()) as (params, grads, *state):
+            buffers = state[0] if state else []
+            if not (factor and momentum):
+                _descend(params, grads, lr, factor or l2, buffers, momentum, nesterov)
+                return
+            # The kernel would put the decay into the momentum. So it makes b ← μ·b + g first, and then
+            # θ ← θ − lr·(b + factor·θ), which writes no more memory than one call does.
+            for run in _cache_sized(params):
+                _descend(buffers[run], grads[run], -1.0, momentum - 1)
+                _descend(params[run], buffers[run], lr, factor)
+
+
+def _descend(
+    params: list[Tensor],
+    grads: list[Tensor],
+    lr: float,
+    l2: float,
+    buffers: list[Tensor] | None = None,
+    momentum: float = 0.0,
+    nesterov: bool = False,
+) -> None:
+    torch._fused_sgd_(
+        params,
+        grads,
+        buffers or [],
+        weight_decay=l2,
+        momentum=momentum,
+        lr=lr,
+        dampening=0.0,
+        nesterov=nesterov,
+        maximize=False,
+        is_first_step=False,
+    )
+
+
+def _cache_sized(tensors: list[Tensor]) -> Iterator[slice]:
+    """Runs of tensors that a CPU's cache still holds when a second kernel reads them."""
+    start = elements = 0
+    for stop, tensor in enumerate(tensors if tensors[0].is_cpu else [], start=1):
+        elements += tensor.numel()
+        if elements >= _CACHED_ELEMENTS and stop < len(tensors):
+            yield slice(start, stop)
+            start, elements = stop, 0
+    yield slice(start, None)

@@ -87,6 +87,7 @@ def print_ending(result: Result, folder: RunFolder, cause: str = "") -> None:
     logs = next((parent for parent in folder.path.parents if parent.name == "lightning_logs"), folder.path)
     print(f"{'folder':11}{folder.path}")
     print(f"{'curves':11}tensorboard --logdir {_quoted(logs)}")
+    print(f"{'':11}then open http://localhost:6006/#custom_scalars")
 
 
 def print_resume(folder: RunFolder, needs_config: bool) -> None:
