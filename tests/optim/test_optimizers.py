@@ -294,6 +294,15 @@ def test_takes_over_from_torchs_state():
     torch.testing.assert_close(*weights)
 
 
+def test_torchs_weight_decay_is_not_taken_for_another_rules():
+    weights = [torch.ones(1, requires_grad=True)]
+    ours = wdd.Adam(weights, weight_decay=1e-5, decay="independent")
+    ours.load_state_dict(torch.optim.AdamW(weights, weight_decay=1e-2).state_dict())
+    assert (ours.param_groups[0]["decay"], ours.param_groups[0]["weight_decay"]) == ("independent", 1e-5)
+    with pytest.raises(ValueError, match="maximize"):
+        ours.load_state_dict(torch.optim.AdamW(weights, maximize=True).state_dict())
+
+
 @pytest.mark.parametrize(
     ("optimizer_class", "options", "message"),
     [

@@ -153,20 +153,27 @@ class DecayOptimizer(torch.optim.Optimizer, ABC):
         return packed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load this class's state, or that of the torch optimizer that it replaces."""
-        groups = []
-        for own, saved in zip(self.param_groups, state_dict["param_groups"], strict=False):
-            decay = saved.get("decay", own["decay"])
-            if decay not in RULES:  # a user's own rule is code, and stays out of the file
-                name = as_rule(own["decay"]).name
-                require(
-                    decay in (name, own["decay"]), f"the state was saved with the rule {decay}, not {name}"
-                )
-                decay = own["decay"]
-            peak = saved.get("peak_lr", saved.get("initial_lr", own["peak_lr"]))
-            groups.append(own | saved | {"decay": decay, "peak_lr": peak})
-        groups += state_dict["param_groups"][len(groups) :]
-        super().load_state_dict(state_dict | {"param_groups": groups})
+        """Load this class's state, or that of the torch optimizer that it replaces.
+
+        torch's `weight_decay` is taken only where torch's rule is this optimizer's.
+        """
+        saved = state_dict["param_groups"]
+        groups = [_loaded_group(*pair) for pair in zip(self.param_groups, saved, strict=False)]
+        super().load_state_dict(state_dict | {"param_groups": groups + saved[len(groups) :]})
+
+
+def _loaded_group(own: Group, saved: Group) -> Group:
+    name = as_rule(own["decay"]).name
+    for option in ("maximize", "dampening"):
+        require(not saved.get(option), f"the state was saved with {option}, which wdd's optimizers lack")
+    group = own | {"peak_lr": saved.get("initial_lr", own["peak_lr"])} | saved
+    if "decay" not in saved:
+        if name != ("decoupled" if saved.get("decoupled_weight_decay") else "l2"):
+            group["weight_decay"] = own["weight_decay"]  # under another rule, λ is on another scale
+    elif saved["decay"] not in RULES:  # a user's own rule is code, and stays out of the file
+        require(saved["decay"] == name, f"the state was saved with the rule {saved['decay']}, not {name}")
+        group["decay"] = own["decay"]
+    return group
 
 
 def _shrink(rule: Rule, step: Step) -> Any:
