@@ -4,7 +4,7 @@ import os
 import signal
 from pathlib import Path
 
-from torch import nn
+from torch import nn, optim
 
 
 def tiny(num_classes, batch_norm=True, dropout=0.2):
@@ -47,3 +47,10 @@ class Faulty(nn.Sequential):
                 signal.raise_signal(signal.SIGKILL)
             raise ArithmeticError("planted fault")
         return super().forward(images)
+
+
+class Scaled(optim.SGD):
+    """A third party's optimizer, with a mapping among its arguments and a meaning of its own for `decay`."""
+
+    def __init__(self, params, lr: float = 0.1, decay: float = 0.5, scales: dict[str, float] | None = None):
+        super().__init__(params, lr * decay * scales["body"] * scales["head"])

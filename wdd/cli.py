@@ -1,5 +1,6 @@
 """Dispatch to a command, importing only what that command needs."""
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -31,6 +32,8 @@ example:
 
 def main(argv: list[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a log file's encoding may lack λ
+        sys.stdout.reconfigure(errors="backslashreplace")
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
         print(HELP.format(commands="\n".join(f"  {name:9}{job}" for name, (_, job) in COMMANDS.items())))

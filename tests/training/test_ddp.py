@@ -72,6 +72,12 @@ def test_one_checkpoint_has_one_test_error_on_any_number_of_ranks():
     assert out.count(f"{result('run')['final_test_error']:.2%} of 101 images") == 1
 
 
+def test_a_run_that_diverges_on_two_ranks_is_recorded_once():
+    arguments = ["--optimizer", "wdd.SGD", "--optimizer.lr", "1e38", "--trainer.devices", 2]
+    out, err = finish(launch("wdd", "fit", *TINY, *arguments, "--run_dir", "run"), 3)
+    assert (out.count("There is no test error"), err, result("run")["status"]) == (1, "", "diverged")
+
+
 def test_three_ranks_resume_exactly():
     """With three ranks the order of a sum matters, which it does not with two."""
     command = ["wdd", "fit", *TINY, *AUGMENTED, "--trainer.max_epochs", 30, "--trainer.devices", 3]

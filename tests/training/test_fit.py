@@ -1,4 +1,7 @@
+import io
+import logging
 import math
+import sys
 from pathlib import Path
 
 import pytest
@@ -181,6 +184,51 @@ def test_the_monitors_stay_beside_a_configs_own_callbacks():
     assert any(tag.startswith("layers/") for tag in logged)
 
 
+def test_a_run_that_a_callback_ends_between_test_passes_has_its_final_weights_error(capsys):
+    options = "{monitor: train/loss, stopping_threshold: 99, check_on_train_epoch_end: true}"
+    stopping = f"{{class_path: EarlyStopping, init_args: {options}}}"
+    fit("run", "--trainer.callbacks", stopping, "--trainer.check_val_every_n_epoch", 3)
+    assert "after 5 of 15 steps" in capsys.readouterr().out
+    error = metrics(fit("whole"))[0]["test/error"]
+    assert result("run")["final_test_error"] == error
+    assert curves("run")["test/error"] == [(4, pytest.approx(error))]
+
+
+def test_a_profiler_prints_its_report(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "handlers", [caplog.handler])
+    fit("run", "--trainer.profiler", "simple")
+    assert "FIT Profiler Report" in caplog.text
+
+
+def test_a_log_whose_encoding_has_no_greek(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="cp1252"))
+    assert result(fit("run"))["status"] == "finished"
+
+
+def test_printed_settings_repeat_the_run(capsys):
+    arguments = [*TINY, "--trainer.callbacks+=LearningRateMonitor", "--name", "my.help"]
+    with pytest.raises(SystemExit, match="0"):
+        wdd("fit", *arguments, "--print_config")
+    Path("printed.yaml").write_text(capsys.readouterr().out)
+    assert read_setup(["--config", "printed.yaml"]).config == read_setup(arguments).config
+
+
+@pytest.mark.parametrize(
+    ("arguments", "described"),
+    [
+        (["--help", "all"], "--trainer.max_epochs"),
+        (["--data.help"], "--data.crop_padding"),
+        (["--optimizer.help"], "--optimizer.decay"),
+        (["--optimizer.help=torch.optim.SGD"], "--optimizer.dampening"),
+        (["--trainer.callbacks.help", "EarlyStopping", "--config", "demo.yaml"], "patience"),
+    ],
+)
+def test_help_on_every_flag_or_one_class(capsys, arguments, described):
+    with pytest.raises(SystemExit, match="0"):
+        wdd("fit", *arguments)
+    assert described in capsys.readouterr().out
+
+
 def test_the_hparams_tab_compares_real_metrics():
     events = EventAccumulator(str(fit("run"))).Reload()
     content = events.PluginTagToContent("hparams")
@@ -225,7 +273,8 @@ def test_test_scores_a_checkpoint_as_its_run_did(capsys):
     assert (
         wdd("test", "--ckpt_path", "run/checkpoints/last.ckpt", "--model.network", "tests.networks.tiny") == 0
     )
-    assert f"{result('run')['final_test_error']:.2%} of 101 images" in capsys.readouterr().out
+    error = result("run")["final_test_error"]
+    assert f"after 15 steps\ntest error {error:.2%} of 101 images" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("command", ["", "fit", "test", "explain", "theorem", "sweep", "report"])

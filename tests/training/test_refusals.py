@@ -1,9 +1,11 @@
+import json
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.running import TINY, fit, wdd
+from wdd.training.optimizers import build_optimizer
 from wdd.training.setup import read_setup
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -62,6 +64,26 @@ def refusal(capsys, *arguments):
         ("trainer.default_root_dir", "/dev/null/logs", "cannot create"),
         ("ckpt_path", "last", "no such file"),
         ("epochs", "3", "not a setting"),
+        ("ckpt_path", "", "empty"),
+        ("run_dir", "", "empty"),
+        ("optimizer", "Adam", "torch.optim.Adam, wdd.Adam"),
+        ("optimizer.decay", "0.01", "l2, decoupled, fixed"),
+        ("model.network_args", "{dropout: .inf}", "finite"),
+        ("model.network_args.dropout", "{class_path: a.B, init_args: {c: 1}}", "both a value and keys"),
+        ("trainer.max_time", "00:00:00:00", "above 0"),
+        ("trainer.max_time", "{hour: 1}", "'hour'"),
+        ("trainer.num_nodes", "2", "srun"),
+        ("trainer.logger", "CSVLogger", "required: save_dir"),
+        ("trainer.callbacks", "EarlyStopping", "required: monitor"),
+        ("trainer.callbacks", "[{class_path: EarlyStopping, init_args: {monitr: a}}]", "monitr"),
+        ("trainer.callbacks", "{class_path: EarlyStopping, init_args: {monitor: val_loss}}", "test/error"),
+        ("trainer.callbacks", "{class_path: ModelCheckpoint, init_args: {monitor: val/loss}}", "val_size"),
+        (
+            "trainer.callbacks",
+            "[{class_path: EarlyStopping, init_args: {monitor: a, min_delta: .inf}}]",
+            "finite",
+        ),
+        ("trainer.callbacks", "BatchSizeFinder", "the run's length"),
     ],
 )
 def test_a_bad_flag_is_named_with_its_cause(capsys, flag, value, cause):
@@ -132,6 +154,35 @@ def test_no_argument_crosses_from_one_network_to_another():
     assert read_setup(arguments).model.network_args == {"stem": "cifar"}
     assert read_setup([*arguments, "--model.network", "wdd.resnet18"]).model.network_args == {"stem": "cifar"}
     assert read_setup([*arguments, "--model.network", "torchvision.models.resnet34"]).model.network_args == {}
+
+
+def test_a_network_gets_its_arguments_as_they_were_written():
+    written = {"widths": {"stem": 8, "head": {"in": 4, "out": 2}}, "tag": "1e3", "act": "null", "pool": None}
+    arguments = ["--config", "adamw.yaml", "--model.network_args", json.dumps(written)]
+    assert read_setup(arguments).model.network_args == written
+
+
+def test_an_optimizer_gets_its_arguments_as_they_were_written():
+    arguments = ["--optimizer.decay", "0.25", "--optimizer.scales", "{body: 2, head: 8}"]
+    flags = read_setup(["--optimizer", "tests.networks.Scaled", *arguments]).flags
+    assert build_optimizer(flags, [torch.ones(1)]).defaults["lr"] == 0.4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--optimizer", "null"], "no optimizer"),
+        (["--optimizer.decay", "wdd.PowerRule"], "required: lr_power"),
+        (["--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitr=a"], "monitr is not a setting"),
+        (["--trainer.callbacks+=NormMonitor"] * 2, "more than one"),
+        (
+            ["--model.network=torchvision.models.resnet18", "--model.network_args.weights=a"],
+            "cannot be built",
+        ),
+    ],
+)
+def test_flags_that_fail_together(capsys, arguments, cause):
+    assert cause in refusal(capsys, "fit", *TINY, *arguments)
 
 
 def test_names_and_paths_stay_text():

@@ -174,9 +174,40 @@ def test_max_time_stops_a_run_without_calling_it_finished():
     assert_same_run(fit("run"), fit("unbroken"))
 
 
-def test_last_ckpt_is_the_latest_beside_a_checkpoint_that_monitors():
-    best = "{class_path: ModelCheckpoint, init_args: {monitor: test/error, mode: max, save_last: true}}"
-    fit("run", "--trainer.callbacks", best)
+def test_the_first_command_with_ckpt_path_goes_on(signals):
+    command = ["fit", *TINY, "--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitor=test/loss"]
+    signals[1, 1] = signal.SIGTERM
+    assert wdd(*command, "--run_dir", "run") == 143
+    assert wdd(*command, "--ckpt_path", LAST) == 0
+    assert len(result("run")["settings"]["trainer.callbacks"]) == 1
+
+
+def test_one_batch_an_epoch_is_not_every_batch(capsys):
+    fit("run", "--trainer.limit_train_batches", "1")
+    assert wdd("fit", *TINY, "--run_dir", "run", "--trainer.limit_train_batches", "1.0") == 2
+    assert "--trainer.limit_train_batches" in capsys.readouterr().err
+
+
+def test_a_signal_is_heard_while_min_epochs_holds_off_an_early_stop(signals):
+    stopping = "{class_path: EarlyStopping, init_args: {monitor: test/loss, stopping_threshold: 99}}"
+    signals[1, 1] = signal.SIGTERM
+    arguments = ["--trainer.callbacks", stopping, "--trainer.min_epochs", 2]
+    assert wdd("fit", *TINY, *arguments, "--run_dir", "run") == 143
+    assert checkpoint("run")["global_step"] == 7
+    assert_same_run(fit("run", *arguments), fit("unbroken", *arguments))
+    assert result("run")["steps"] == 10
+
+
+def test_last_ckpt_is_the_latest_beside_a_checkpoint_that_monitors(monkeypatch):
+    options = "monitor: test/error, mode: max, save_last: true, save_weights_only: true"
+    written, save = [], torch.save
+    monkeypatch.setattr(
+        torch, "save", lambda content, file: (written.append((file.name, content)), save(content, file))
+    )
+    fit("run", "--trainer.callbacks", f"{{class_path: ModelCheckpoint, init_args: {{{options}}}}}")
+    assert ["optimizer_states" in content for name, content in written if "last" in Path(name).name] == [
+        True
+    ] * 2
     assert checkpoint("run")["global_step"] == 15
     assert wdd("test", "--ckpt_path", next(Path("run").rglob("epoch=0*.ckpt")), *NETWORK) == 0
 

@@ -109,7 +109,7 @@ class RunFolder:
         _write(self.metrics, table.getvalue())
 
     def write_result(self, result: Result) -> None:
-        _write(self.path / RESULT_FILE, json.dumps(dataclasses.asdict(result), indent=2, allow_nan=False))
+        _write(self.path / RESULT_FILE, json.dumps(dataclasses.asdict(result), indent=2))
 
     def put_events_in_the_past(self) -> None:
         """TensorBoard orders event files by the second in their names, which a quick resume repeats and

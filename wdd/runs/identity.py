@@ -34,6 +34,8 @@ def defining_settings(flags: Flags) -> Flags:
         for flag, value in flags.items()
         if flag in _TRAINER or (flag.partition(".")[0] in _SECTIONS and flag not in _EXECUTION)
     }
+    if repr(settings.get("trainer.limit_train_batches")) == "1.0":  # every batch, where 1 is one batch
+        settings["trainer.limit_train_batches"] = None
     acting = [entry for entry in flags.get("trainer.callbacks") or [] if not is_observer(entry["class_path"])]
     return settings | ({"trainer.callbacks": acting} if acting else {})
 

@@ -79,5 +79,20 @@ def section(flags: Flags, name: str) -> Flags:
     return {key: flags[flag] for flag in below if "." not in (key := flag[len(prefix) :])}
 
 
+def nested(flags: Flags, name: str) -> dict[str, Any]:
+    """All arguments under `name`, with their mappings put together again.
+
+    >>> nested({"optimizer.lr": 0.1, "optimizer.scales.head": 2, "data.flip": True}, "optimizer")
+    {'lr': 0.1, 'scales': {'head': 2}}
+    """
+    arguments = section(flags, name)
+    for flag in flags:
+        key, deeper, _ = flag.removeprefix(f"{name}.").partition(".")
+        if flag.startswith(f"{name}.") and deeper:
+            require(f"{name}.{key}" not in flags, f"--{name}.{key} is given both a value and keys of its own")
+            arguments[key] = nested(flags, f"{name}.{key}")
+    return arguments
+
+
 def _same_class(one: str, other: str) -> bool:
     return one == other or one.endswith(f".{other}") or other.endswith(f".{one}")

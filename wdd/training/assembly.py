@@ -3,7 +3,17 @@
 from typing import Any
 
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar, Timer
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    Checkpoint,
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+    ModelCheckpoint,
+    ProgressBar,
+    StochasticWeightAveraging,
+    Timer,
+)
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -15,6 +25,13 @@ from wdd.training.devices import placement
 from wdd.training.setup import Setup
 from wdd.training.trainer import RunTrainer
 
+_RESCHEDULING = (
+    BatchSizeFinder,
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+    StochasticWeightAveraging,
+)
+
 
 def build_trainer(setup: Setup, training: bool = True) -> RunTrainer:
     """A trainer with the user's callbacks and loggers, and the monitors unless the user has set them up."""
@@ -22,7 +39,7 @@ def build_trainer(setup: Setup, training: bool = True) -> RunTrainer:
         trainer = RunTrainer(**_arguments(setup, training))
     except InputError:
         raise
-    except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
+    except (MisconfigurationException, ValueError, TypeError, ImportError, RuntimeError) as error:
         raise InputError(f"--trainer: {error}") from None
     require(
         trainer.is_single_or_ddp,
@@ -40,6 +57,8 @@ def _arguments(setup: Setup, training: bool) -> dict[str, Any]:
         "--trainer.sync_batchnorm needs CUDA GPUs, as torch's SyncBatchNorm does",
     )
     callbacks: list[Callback] = _as_list(given["callbacks"])
+    if training:
+        _check_callbacks(callbacks, has_val=bool(setup.flags["data.val_size"]))
     for monitor in (WeightDecayMonitor, NormMonitor) if training else ():
         if not any(isinstance(callback, monitor) for callback in callbacks):
             callbacks.append(monitor())
@@ -70,12 +89,33 @@ def _arguments(setup: Setup, training: bool) -> dict[str, Any]:
     )
 
 
+def _check_callbacks(callbacks: list[Callback], has_val: bool) -> None:
+    splits = ("train", "test", "val") if has_val else ("train", "test")
+    tags = [f"{split}/{score}" for split in splits for score in ("loss", "error")]
+    # A callback of the user's own may log other tags.
+    all_known = all(type(each).__module__.startswith(("wdd.", "lightning.")) for each in callbacks)
+    for callback in callbacks:
+        name = f"--trainer.callbacks: {type(callback).__name__}"
+        require(
+            not isinstance(callback, _RESCHEDULING),
+            f"{name} changes the learning rate or the run's length, which wdd's schedule sets",
+        )
+        if all_known and isinstance(callback, EarlyStopping | ModelCheckpoint):
+            require(
+                callback.monitor in (None, "epoch", "step", *tags),
+                f"{name} cannot monitor {callback.monitor}. Choose from {', '.join(tags)}"
+                + ("" if has_val else "; --data.val_size adds val/loss and val/error"),
+            )
+
+
 def max_seconds(setup: Setup) -> float:
     """`--trainer.max_time` in seconds. Each launch has that long, and then saves and stops."""
     try:
-        return Timer(duration=setup.cli.config.trainer.max_time).time_remaining() or float("inf")
-    except MisconfigurationException as error:
+        seconds = Timer(duration=setup.cli.config.trainer.max_time).time_remaining()
+    except (MisconfigurationException, TypeError) as error:
         raise InputError(f"--trainer.max_time: {error}") from None
+    require(seconds is None or seconds > 0, "--trainer.max_time must be above 0")
+    return seconds or float("inf")
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -2,12 +2,13 @@
 
 import math
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from wdd.runs.folder import RunFolder
 from wdd.training.history import History
@@ -45,11 +46,16 @@ class Checkpointer(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.world_size > 1:
             self._host_group = dist.new_group(backend="gloo")
+        for other in trainer.checkpoint_callbacks:
+            # Its last.ckpt would replace the run's with a stale one, or one that cannot resume.
+            if isinstance(other, ModelCheckpoint) and other.save_last:
+                shared = Path(other.dirpath or "").resolve() == self._folder.checkpoint.parent.resolve()
+                other.save_last = not trainer.strategy.broadcast(shared) and other.save_last
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        epoch_ends = trainer.is_last_batch or trainer.global_step == trainer.max_steps or trainer.should_stop
+        epoch_ends = trainer.is_last_batch or trainer.global_step == trainer.max_steps or trainer.stops_early
         if not epoch_ends and (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
             # Reading a GPU's loss would wait for it, so there divergence is found at the epoch's end.
             diverged = outputs["loss"].is_cpu and not math.isfinite(outputs["loss"])

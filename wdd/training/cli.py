@@ -5,6 +5,7 @@ import json
 import re
 from argparse import ArgumentError
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -87,7 +88,9 @@ class RunCLI(LightningCLI):
         try:
             self.config = parser.parse_args([*words, *self._actions])
         except ArgumentError as error:
-            raise self._first_mistake(words) or InputError(_cause(error)) from None
+            flag = re.match(r'Parser key "(.+?)"', str(error))
+            whole = InputError(f"--{flag[1]}: {_cause(error)}" if flag else _cause(error))
+            raise self._first_mistake(words) or whole from None
 
     def _first_mistake(self, words: list[str]) -> InputError | None:
         for count, argument in enumerate(self._arguments, start=1):
@@ -96,7 +99,8 @@ class RunCLI(LightningCLI):
             except ArgumentError as error:
                 if re.search("is required|are required", str(error)):  # a later flag may give it
                     continue
-                if re.search("[Uu]nrecognized|not expected|not accept|No action", str(error)):
+                unknown = re.search("[Uu]nrecognized|not expected|not accept|No action", str(error))
+                if unknown and "class_path" not in argument.text:
                     return argument.refusal(
                         f"is not a setting{self._suggestion(argument.flag, words[: count - 1])}"
                     )
@@ -104,7 +108,9 @@ class RunCLI(LightningCLI):
         return None
 
     def _suggestion(self, flag: str, earlier: list[str]) -> str:
-        known = [key.replace(".init_args", "") for key in self.parser.parse_args(earlier).keys()]  # noqa: SIM118
+        known = []
+        with suppress(ArgumentError):  # the earlier flags may leave a class short of an argument
+            known = [key.replace(".init_args", "") for key in self.parser.parse_args(earlier).keys()]  # noqa: SIM118
         close = difflib.get_close_matches(flag, known, n=1, cutoff=0.8)
         return f". Did you mean --{close[0]}?" if close else " (`wdd fit --help all` lists them)"
 
@@ -120,7 +126,21 @@ class RunCLI(LightningCLI):
 
     def trainer_arguments(self) -> dict[str, Any]:
         """The `--trainer.*` values, with their callbacks, loggers and plugins built."""
-        return dict(vars(self.parser.instantiate(self.config).trainer))
+        try:
+            return dict(vars(self.parser.instantiate(self.config).trainer))
+        except ValueError as error:
+            raise InputError(f"--trainer: {_cause(error)}") from None
+
+
+def show_help(argv: list[str]) -> None:
+    """Print and exit if a flag asks for help: with every setting, or with one class's arguments."""
+    for at, word in enumerate(argv):
+        flag, _, attached = word.partition("=")
+        if re.fullmatch(r"--((schedule|model|data|trainer)\.)?help", flag):
+            RunCLI([], ["--help"])
+        if re.fullmatch(r"--.+\.help", flag):
+            named = [attached] if attached else [word for word in argv[at + 1 :][:1] if word[:1] != "-"]
+            RunCLI([], [flag, *(named or (["wdd.Adam"] if flag == "--optimizer.help" else []))])
 
 
 @cache
@@ -129,9 +149,13 @@ def default_config(optimizer: str | None) -> dict[str, Any]:
     return RunCLI([Argument("optimizer", optimizer)] if optimizer else []).as_dict()
 
 
-def _cause(error: ArgumentError) -> str:
+def _cause(error: Exception) -> str:
     """jsonargparse's report, which can run to dozens of lines, cut to what was expected."""
     text = re.sub(r"<class '([\w.]+)'>|typing\.", lambda match: match[1] or "", str(error))
+    if ambiguous := re.search("Multiple subclasses.*", text):
+        return ambiguous[0]
+    if problems := re.findall(r"class_path '(.+)':\n *(.*[^:\n])$", text, re.M):
+        return ": ".join(problems[-1])
     expected = [
         found for found in re.findall(r"Expected an? (.+?)(?:\. Got|$)", text, re.M) if found != "NoneType"
     ]

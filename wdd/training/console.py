@@ -32,6 +32,7 @@ class Console(Callback):
         print("\n".join(self._opening(trainer, pl_module)), flush=True)
         self._bar.reset(self._task, total=pl_module.length.total_steps, completed=trainer.global_step)
         self._bar.start()
+        self._bar.console.show_cursor()  # or a second Ctrl-C would leave the terminal without one
 
     def _opening(self, trainer: Trainer, module: Classifier) -> list[str]:
         groups = trainer.optimizers[0].param_groups
@@ -72,6 +73,8 @@ class Console(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._bar.stop()
+        if trainer.global_step < (planned := pl_module.length.total_steps):
+            print(f"{'ended':11}by a callback, after {trainer.global_step:,} of {planned:,} steps")
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         self._bar.stop()

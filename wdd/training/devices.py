@@ -13,7 +13,7 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-from wdd.errors import require
+from wdd.errors import InputError, require
 from wdd.settings.flags import Flags
 
 _PRECISION_ALIASES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
@@ -94,6 +94,8 @@ def placement(flags: Flags) -> tuple[dict[str, Any], ClusterEnvironment]:
             _count(devices) == per_node,
             f"--trainer.devices is {devices}, but the launcher started {per_node} processes on this node",
         )
+    elif nodes > 1 and "MASTER_ADDR" not in os.environ:  # it would wait for nodes that nobody has started
+        raise InputError(f"--trainer.num_nodes {nodes} needs srun, torchrun, or MASTER_ADDR and NODE_RANK")
     elif devices == -1 or (devices == "auto" and flags["trainer.strategy"] != "auto"):
         devices = gpus if accelerator == "cuda" else 2
     elif devices == "auto":

@@ -49,16 +49,22 @@ class History(Callback):
             sizes[-1] = len(module.data.train) - sizes[:-1].sum()
         train_loss, train_error = (sizes @ scores / sizes.sum()).tolist()
         tags = {"train/loss": train_loss, "train/error": train_error} | module.held_out_scores
-        if not all(math.isfinite(value) for value in tags.values()):
-            raise Diverged(step, "the test loss is not finite")
-        for logger in trainer.loggers:
-            logger.log_metrics(tags, step=step)
+        _log(trainer, tags)
         trainer.callback_metrics.update({tag: torch.tensor(value) for tag, value in tags.items()})
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, WeightDecayMonitor | NormMonitor):
                 tags |= {tag: value for tag, value in callback.latest.items() if "layers/" not in tag}
         self.epochs.append({"epoch": len(self.epochs), "step": step} | tags)
         module.next_batch, module.held_out_scores = 0, {}
+
+    def score_last_epoch(self, trainer: Trainer) -> None:
+        """A callback may end the run after an epoch that had no test pass."""
+        if "test/error" not in self.epochs[-1]:
+            trainer.validate(self._module, verbose=False)
+            _log(trainer, self._module.held_out_scores)
+            self.epochs[-1] |= self._module.held_out_scores
+            for logger in trainer.loggers:
+                logger.finalize("success")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         module = self._module
@@ -85,3 +91,11 @@ class History(Callback):
         module.next_batch = state["batch"]
         if trainer.is_global_zero:  # the ranks' parts are summed, so one of them carries the whole
             module.batch_scores[: state["batch"]] = state["batch_scores"]
+
+
+def _log(trainer: Trainer, tags: dict[str, float]) -> None:
+    step = trainer.global_step - 1
+    if not all(math.isfinite(value) for value in tags.values()):
+        raise Diverged(step, "the test loss is not finite")
+    for logger in trainer.loggers:
+        logger.log_metrics(tags, step=step)

@@ -41,7 +41,7 @@ def build_network(settings: ModelSettings, num_classes: int) -> nn.Module:
         parameters = inspect.signature(factory).parameters
         takes_classes = "num_classes" in parameters or settings.network.startswith("torchvision.")
         network = factory(**({"num_classes": num_classes} if takes_classes else {}) | settings.network_args)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
+    except (ImportError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"--model.network {settings.network} cannot be built: {error}") from None
     require(
         isinstance(network, nn.Module), f"--model.network {settings.network} does not give a torch.nn.Module"

@@ -8,20 +8,28 @@ from torch.optim import Optimizer
 
 from wdd.decay.settings import known_optimizer, rule_of
 from wdd.errors import InputError, require
-from wdd.settings.flags import Flags, section
+from wdd.settings.flags import Flags, nested, section
+
+
+def names_rule_class(flags: Flags) -> bool:
+    """Whether `decay` is an import path. In a third-party optimizer it may well be a number."""
+    package, dot, _ = str(flags.get("optimizer.decay")).partition(".")
+    return bool(dot) and package.isidentifier()
 
 
 def build_optimizer(flags: Flags, params: Any) -> Optimizer:
     """The optimizer of a resolved config, or a refusal that names the flag."""
-    arguments = section(flags, "optimizer")
-    if "." in str(arguments.get("decay")):
-        arguments["decay"] = rule_of(flags)
+    arguments: dict[str, Any]
+    if names_rule_class(flags):
+        arguments = section(flags, "optimizer") | {"decay": rule_of(flags)}
+    else:
+        arguments = nested(flags, "optimizer")
     if "betas" in arguments:
         arguments["betas"] = tuple(arguments["betas"])
     try:
         return pkgutil.resolve_name(flags["optimizer"])(params, **arguments)
     except (ValueError, RuntimeError) as error:
-        if str(error).split()[0] in arguments:
+        if str(error).partition(" ")[0] in arguments:
             raise InputError(f"--optimizer.{error}") from None
         raise InputError(f"--optimizer {flags['optimizer']}: {error}") from None
 

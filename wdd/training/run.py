@@ -10,6 +10,7 @@ import lightning
 import torch
 import torchvision
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from wdd import __version__
 from wdd.data import ImageData, load_data
@@ -77,7 +78,7 @@ class _Run:
         self.forecast: Forecast | None = forecast_of(setup.flags, self.module.length)
         _record_ranks(setup, self.trainer)
         self.stored_flags = {
-            flag: value for flag, value in setup.chosen.items() if flag not in _OF_ONE_LAUNCH
+            flag: value for flag, value in setup.chosen.items() if not flag.startswith(_OF_ONE_LAUNCH)
         }
         self.history = History(self.module, self.stored_flags, started)
 
@@ -115,6 +116,9 @@ class _Run:
             self._open(folder, first_step)
             try:
                 trainer.fit(self.module, ckpt_path=checkpoint and checkpoint.absolute(), weights_only=True)
+                self.history.score_last_epoch(trainer)
+            except MisconfigurationException as error:
+                raise InputError(f"--trainer: {error}") from None
             except Diverged as error:
                 diverged = error
             except DecayTooStrongError as error:  # a rule that reads the gradients can get there at any step
@@ -205,6 +209,7 @@ def score_checkpoint(setup: Setup) -> bool:
     if not trainer.is_global_zero:
         return True
     if math.isfinite(scores["test/loss"]):
+        print(f"{'weights':11}after {checkpoint['global_step']:,} steps")
         print(f"{'test error':11}{scores['test/error']:.2%} of {len(data.test):,} images")
         print(f"{'test loss':11}{scores['test/loss']:.4f}")
     return math.isfinite(scores["test/loss"])

@@ -19,12 +19,12 @@ from wdd.errors import InputError, require
 from wdd.runs.folder import RunFolder
 from wdd.runs.identity import defining_settings, identity
 from wdd.settings.arguments import Layer, config_flags, read_layers
-from wdd.settings.flags import Flags, section, stack
+from wdd.settings.flags import Flags, nested, section, stack
 from wdd.training.checkpoint_io import read_checkpoint
-from wdd.training.cli import Argument, RunCLI, default_config
+from wdd.training.cli import Argument, RunCLI, default_config, show_help
 from wdd.training.devices import launcher, precision_of, tune_process
 from wdd.training.network import ModelSettings
-from wdd.training.optimizers import check_optimizer
+from wdd.training.optimizers import check_optimizer, names_rule_class
 from wdd.training.trust import is_inert
 
 _PLACEMENT = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy")
@@ -84,9 +84,7 @@ class Setup:
 
 def read_setup(argv: list[str], training: bool = True) -> Setup:
     """Read the arguments of `fit`, or of `test`."""
-    cut = next((at for at, word in enumerate(argv) if word.endswith((".help", "--help"))), None)
-    if cut is not None:
-        RunCLI([], ["--help"] if argv[cut] == "--help" else argv[cut:])
+    show_help(argv)
     actions = [word for word in argv if word.startswith("--print_config")]
     layers = read_layers([word for word in argv if word not in actions])
     layers.insert(0, Layer({"name": next((layer.name for layer in layers if layer.name), "run")}))
@@ -94,6 +92,8 @@ def read_setup(argv: list[str], training: bool = True) -> Setup:
         {key: layer.flags.pop(key) for key in ("run_dir", "ckpt_path") if key in layer.flags}
         for layer in layers
     )
+    for flag, path in paths.items():  # an unset shell variable must not start the run over
+        require(path != "", f"--{flag} is empty: give it a path, or leave it out")
     run_dir, checkpoint = (
         Path(str(p)).expanduser() if (p := paths.get(k)) else None for k in ("run_dir", "ckpt_path")
     )
@@ -118,6 +118,8 @@ def _stored_layer(checkpoint: Path, given: Flags, training: bool) -> Layer:
         stored = {flag: value for flag, value in stored.items() if str(flag).startswith(wanted)}
     if launcher():
         stored = {flag: value for flag, value in stored.items() if flag not in _PLACEMENT}
+    if "optimizer" in given:  # the first command over again, which must not append its callbacks twice
+        stored = {flag: value for flag, value in stored.items() if f"{flag}+" not in given}
     for flag, value in stored.items():
         require(
             is_inert(flag, value) or any(key == flag or key.startswith(f"{flag}.") for key in given),
@@ -131,12 +133,15 @@ def resolve(layers: Sequence[Layer], actions: Sequence[str] = (), training: bool
     """Stack, parse, complete and check some layers of flags."""
     _prepare_process()
     arguments = _arguments(layers)
+    given = {argument.flag: argument.value for argument in arguments}
     require(
-        not training or actions or any(argument.flag == "optimizer" for argument in arguments),
+        not training or actions or given.get("optimizer"),
         "no optimizer is chosen: start from a config, such as --config adamw.yaml",
     )
     cli = RunCLI(arguments, actions)
     config = cli.as_dict()
+    # The parser would read text such as "1e3" as a number.
+    config["model"]["network_args"] = given.get("model.network_args") or {}
     _complete(config)
     flags = config_flags(config)
     defaults = config_flags(default_config(flags.get("optimizer"))) | {"optimizer": None}
@@ -158,6 +163,8 @@ def _prepare_process() -> None:
     tune_process()
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    for name in ("profilers", "callbacks.early_stopping"):  # these speak only when asked to
+        logging.getLogger(f"lightning.pytorch.{name}").setLevel(logging.INFO)
     # Lightning's guesses at what might be wrong are about loaders and launchers that wdd manages itself.
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", message=".*LeafSpec.*")
@@ -175,11 +182,15 @@ def _arguments(layers: Sequence[Layer]) -> list[Argument]:
             origin or flag.startswith("trainer.") or flag.rstrip(".0123456789") in own or flag in own,
             f"--{flag} comes before another class is chosen, and would be lost: give it afterwards",
         )
-    if "." in str(own.get("optimizer.decay")):
+    whole = {}
+    if names_rule_class(own):
         rule_arguments = section(own, "optimizer.decay")
-        own = {flag: value for flag, value in own.items() if not flag.startswith("optimizer.decay.")}
-        own["optimizer.decay"] = {"class_path": own["optimizer.decay"], "init_args": rule_arguments}
-    arguments = [Argument(flag, own[flag], origins[flag]) for flag in sorted(own)]
+        whole["optimizer.decay"] = {"class_path": own["optimizer.decay"], "init_args": rule_arguments}
+    if network_args := nested(own, "model.network_args"):
+        whole["model.network_args"] = network_args
+    parts = tuple(f"{flag}." for flag in whole)
+    own = {flag: value for flag, value in own.items() if not flag.startswith(parts)} | whole
+    arguments = [Argument(flag, own[flag], origins.get(flag, "")) for flag in sorted(own)]
     for layer in layers:
         trainer = {flag: value for flag, value in layer.flags.items() if flag.startswith("trainer.")}
         arguments += [Argument(flag, value, layer.origin) for flag, value in trainer.items()]
@@ -212,11 +223,16 @@ def _complete(config: dict[str, Any]) -> None:
 def _check_value(argument: Argument, defaults: Flags) -> None:
     if argument.value is None and defaults.get(argument.flag) is not None:
         raise argument.refusal(f"is empty: give it a value, or leave it out for {defaults[argument.flag]}")
-    values = argument.value if isinstance(argument.value, list) else [argument.value]
-    if any(isinstance(value, float) and not math.isfinite(value) for value in values):
+    if not _is_finite(argument.value):
         raise argument.refusal(f"must be a finite number, not {argument.text}")
     if argument.flag in _UNSUPPORTED and argument.value not in (defaults[argument.flag], None):
         raise argument.refusal(f"is not supported: {_UNSUPPORTED[argument.flag]}")
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 def check_seed(seed: Any) -> None:

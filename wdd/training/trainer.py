@@ -8,6 +8,8 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 
+from wdd.training.history import History
+
 
 class RunTrainer(Trainer):
     """Resumes at an exact batch, evaluates at the very end, and leaves signals to `StopRequest`."""
@@ -25,6 +27,11 @@ class RunTrainer(Trainer):
             return self.strategy._start_method == "popen"
         return isinstance(self.strategy, SingleDeviceStrategy)
 
+    @property
+    def stops_early(self) -> bool:
+        """Whether a callback has asked to stop, and `min_epochs` and `min_steps` allow it."""
+        return self.should_stop and self.fit_loop._can_stop_early
+
 
 class _NoSignals(_SignalConnector):
     def register_signal_handlers(self) -> None: ...
@@ -34,6 +41,14 @@ class _Checkpoints(_CheckpointConnector):
     @property
     def _hpc_resume_path(self) -> None:
         """Under Slurm, Lightning would load any hpc_ckpt_N.ckpt that another job left behind."""
+
+    def dump_checkpoint(self, weights_only: bool | None = None) -> dict[str, Any]:
+        """Lightning leaves callbacks out of a checkpoint of weights alone, but `test` needs the settings."""
+        checkpoint = super().dump_checkpoint(weights_only)
+        for callback in self.trainer.callbacks if weights_only else ():  # type: ignore[attr-defined]
+            if isinstance(callback, History):
+                callback.on_save_checkpoint(self.trainer, self.trainer.lightning_module, checkpoint)
+        return checkpoint
 
     def restore_loops(self) -> None:
         """Set the counters from wdd's own three numbers, which mean the same in every Lightning release."""
@@ -68,8 +83,8 @@ class _EpochLoop(_TrainingEpochLoop):
         last_epoch_ends = (
             trainer.current_epoch + 1 == trainer.max_epochs and self._num_ready_batches_reached()
         )
-        ends = last_epoch_ends or self.global_step == self.max_steps or trainer.should_stop
-        return ends or super()._should_check_val_fx(data_fetcher)
+        ends = last_epoch_ends or self.global_step == self.max_steps
+        return ends or super()._should_check_val_fx(data_fetcher)  # which covers an early stop
 
     def _broadcast_sigterm_tensor(self) -> None:
         """Lightning's waits for the device at every step. `Checkpointer` has the ranks agree on the host."""
