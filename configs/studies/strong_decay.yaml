@@ -1,5 +1,5 @@
 # The experiment that the paper lacks: each rule from harmless to too strong. 540 runs.
-# At lr 1e-3, decay alone keeps 95% of the weights' size at the low end of a range, and e^-490 at the high end.
+# At lr 1e-3, AdamW's decay alone keeps 95% of the weights' size at the low end of its range, and e^-500 at the high end.
 configs:
   - config: adam.yaml
     grid: {optimizer.weight_decay: {from: 1e-5, to: 1e-1, points: 9}}

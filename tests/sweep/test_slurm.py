@@ -53,6 +53,7 @@ def test_an_option_that_sbatch_refuses_is_reported(capsys):
     write_study()
     assert wdd("sweep", "study.yaml", "--slurm.partition", "nowhere") == 2
     assert "nowhere" in capsys.readouterr().err
+    assert not (SWEEP / "sweep.json").exists()  # which would have fixed the precision
 
 
 def test_srun_starts_ddp():

@@ -1,5 +1,6 @@
 import json
 import signal
+import threading
 from pathlib import Path
 
 import psutil
@@ -7,11 +8,25 @@ import pytest
 import yaml
 
 import wdd as package
-from tests.running import REPOSITORY, TINY, assert_same_run, finish, launch, metrics, result, wait_for, wdd
+from tests.running import (
+    REPOSITORY,
+    TINY,
+    assert_same_run,
+    curves,
+    finish,
+    launch,
+    metrics,
+    result,
+    wait_for,
+    wdd,
+)
 from wdd.settings.arguments import Layer, read_layers
+from wdd.sweep import launch as launching
 from wdd.sweep.plan import plan_runs
 from wdd.sweep.study import read_study
+from wdd.sweep.supervisor import Supervisor
 from wdd.training.setup import resolve
+from wdd.training.stopping import StopRequest
 
 pytestmark = pytest.mark.usefixtures("workplace")
 SWEEP = Path("lightning_logs/study")
@@ -62,11 +77,13 @@ def test_the_planner_gives_each_run_the_settings_that_fit_would():
         "optimizer": {"decay": ["fixed", "l2"], "betas.0": {"from": 0.25, "to": 0.9, "points": 2}},
         "optimizer.weight_decay": [1, 0.5],
         "data.batch_size": [16, 32],
+        "trainer.precision": [32, 64],
+        "trainer.devices": 1,
     }
     write_study(grid=grid, seeds=[0, 5])
     runs = planned()
-    assert len(runs) == 32
-    for task, settings in runs[::3]:
+    assert len(runs) == 64
+    for task, settings in runs[::7]:
         assert json.dumps(resolve([Layer(task.shared | task.own)]).settings) == json.dumps(settings)
 
 
@@ -112,6 +129,10 @@ def test_identity_follows_the_mathematics_alone():
         ({"seed": [0]}, "`seed:` is not a key"),
         ({"configs": ["adamx.yaml"]}, "adamx.yaml: no such file"),
         ({"set": {"trainer.devices": 2}}, "one device"),
+        ({"grid": {"trainer.num_nodes": [1, 2]}}, "leave out --trainer.num_nodes"),
+        ({"grid": {"model.network_args.dropout": [0.1, 7]}}, "between 0 and 1"),
+        ({"grid": {"optimizer.lr": {}}}, "a range has"),
+        ({"set": {"data.source": ["digits", "other"]}}, "data.source takes one path or name"),
     ],
 )
 def test_the_whole_grid_is_checked_before_any_run(capsys, content, cause):
@@ -119,6 +140,38 @@ def test_the_whole_grid_is_checked_before_any_run(capsys, content, cause):
     assert wdd("sweep", "study.yaml") == 2
     assert cause in capsys.readouterr().err
     assert not SWEEP.exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--run_dir here", "takes no --run_dir"),
+        ("--ckpt_path last.ckpt", "takes no --ckpt_path"),
+        ("--trainer.max_time 00:00:00:01", "takes no --trainer.max_time"),
+        ("--dry-run", "unrecognized arguments: --dry-run"),
+        ("-c adamx.yaml", "adamx.yaml: no such file"),
+        ("--dry_run --slurm.gpus 1 --trainer.accelerator cuda --trainer.profiler slow", "profiler"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(capsys, words, cause):
+    write_study()
+    assert wdd("sweep", "study.yaml", *words.split()) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_paths_are_relative_to_the_study():
+    paths = {"data.source": "images", "data.cache_dir": "cache", "trainer.default_root_dir": "out"}
+    write_study(set=paths, grid={"data.source": ["digits", "images"]})
+    Path("a b").mkdir()
+    (arm,) = read_study(str(Path("study.yaml").rename("a b/study.yaml")), []).arms
+    assert {flag: f"a b/{name}" for flag, name in paths.items()} in [layer.flags for layer in arm.layers]
+    assert arm.axes == {"data.source": ["digits", "a b/images"]}
+
+
+def test_a_flag_replaces_only_its_own_axis():
+    write_study(grid={"optimizer.betas.0": [0.5, 0.9], "model.network_args.width2": [1, 2]})
+    flags = read_layers(["--optimizer.betas=[0.8, 0.9]", "--model.network_args.width=3"])
+    assert list(read_study("study.yaml", flags).arms[0].axes) == ["model.network_args.width2"]
 
 
 def test_a_swept_run_is_the_same_fit_alone_and_is_reused(capsys):
@@ -148,13 +201,61 @@ def test_a_study_keeps_its_first_precision(capsys):
     assert "0 to do" in capsys.readouterr().out
 
 
+def test_one_configs_precision_does_not_spread_on_resume(capsys, monkeypatch):
+    monkeypatch.setattr(Supervisor, "run", lambda *_: None)
+    config = ["demo.yaml", str(REPOSITORY / "tests" / "tiny.yaml")]
+    write_study(configs=[{"config": config, "set": {"trainer.precision": 64}}, {"config": config}])
+    assert wdd("sweep", "study.yaml") == 1
+    first = (SWEEP / "sweep.json").read_text()
+    assert wdd("sweep", "study.yaml") == 1
+    assert (SWEEP / "sweep.json").read_text() == first
+    assert capsys.readouterr().out.count("2 runs") == 2
+
+
+def test_time_left_counts_from_the_launch(monkeypatch):
+    bar, now = launching.progress_bar(), [0.0]
+    bar.get_time = lambda: now[0]
+    monkeypatch.setattr(launching, "progress_bar", lambda: bar)
+    write_study(seeds=[0, 1])
+    with launching._progress(total=7, pending=6) as on_settled:
+        for now[0], (task, _) in zip((7199, 7200), planned(), strict=True):
+            on_settled(task)
+    assert bar.tasks[0].time_remaining == pytest.approx(2 * 7200, abs=1)
+
+
+def test_a_worker_is_no_rank_of_srun_and_knows_when_it_kept_nothing(monkeypatch):
+    write_study(grid={"trainer.max_epochs": [1, 10**5]}, set={"trainer.enable_checkpointing": False})
+    (short, _), (endless, _) = planned()
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    SWEEP.mkdir(parents=True)
+    stop, progressed = StopRequest(), []
+
+    def on_settled(task):
+        progressed.append(supervisor.has_progressed)
+        supervisor.has_progressed = False
+
+    def stop_in_the_endless_run():
+        wait_for(endless.folder.config.exists)
+        stop.exit_status = 1
+
+    supervisor = Supervisor([short, endless], stop, on_settled, patient=False)
+    threading.Thread(target=stop_in_the_endless_run, daemon=True).start()
+    supervisor.run([{}])
+    assert (progressed, supervisor.has_progressed, endless.is_settled) == ([True], False, False)
+    assert result(short.path)["device"] == "CPU"
+    assert "test/error" in curves(short.path)
+
+
 def test_crashes_stop_no_other_run_and_are_named(capsys, monkeypatch):
     monkeypatch.setenv("WDD_TEST_FAULT", "fault")
     Path("fault").touch()
-    grid = {"model.network": "tests.networks.Faulty", "model.network_args.fault": ["raise", "kill", "none"]}
+    grid = {"model.network": "tests.networks.Faulty", "model.network_args.fault": ["raise", "none", "kill"]}
     write_study(grid=grid)
     assert wdd("sweep", "study.yaml") == 1
-    raised, _, killed, *_ = capsys.readouterr().err.splitlines()
+    out, err = capsys.readouterr()
+    assert "3/3  demo,fault=kill" in out
+    raised, _, killed, *_ = err.splitlines()
     assert ("fault=raise" in raised, "planted fault" in raised) == (True, True)
     assert ("fault=kill" in killed, "-9" in killed) == (True, True)
     assert len(ended()) == 1

@@ -7,13 +7,15 @@ from wdd.sweep.study import read_study
 
 DESCRIPTION = """Run a study: every config × every grid point × every seed. Run it again to resume.
 
-Any flag of `fit`, such as --data.source DIR, applies to every run.
+A setting of `fit`, such as --data.source DIR or --config FILE, applies to every run.
 --trainer.enable_checkpointing true keeps each run's final checkpoint.
 
 On Slurm:
   --slurm.jobs N        submit an array of N jobs that share the runs
   --slurm.OPTION VALUE  any option of sbatch: partition, gpus, time, account, qos, mem...
   --slurm.setup LINE    a shell line that each job runs first; give it once for each line"""
+# The last two take no value either, and are here for the parser to refuse by name.
+_OWN = ("--help", "--dry_run", "--workers", "--dry-run", "--print_config")
 
 
 def main(argv: list[str]) -> int:
@@ -41,7 +43,7 @@ def _split(argv: list[str]) -> tuple[list[str], list[tuple[str, str]], list[str]
     own, passed = [], []
     words = iter(argv)
     for word in words:
-        if not word.startswith("--") or word.partition("=")[0] in ("--help", "--dry_run", "--workers"):
+        if not (word.startswith("--") or word == "-c") or word.partition("=")[0] in _OWN:
             own.append(word)
         else:
             passed += [word] if "=" in word else [word, next(words, "--")]

@@ -28,6 +28,18 @@ _SHORT_NAMES = {
     "optimizer.betas.1": "beta2",
     SEED: "seed",
 }
+# Numbers that `_Planner._check` can vouch for. The others choose a network or a device, or stand for text.
+_PLAIN = (
+    *("optimizer.", "schedule.", "data.batch_size", "data.train_size", "data.test_size", "data.val_size"),
+    *("trainer.max_epochs", "trainer.max_steps", "trainer.gradient_clip_val"),
+    *("trainer.accumulate_grad_batches", "trainer.limit_train_batches"),
+)
+_NOT_IN_A_SWEEP = {
+    "run_dir": "each run has a folder of its own, under --trainer.default_root_dir",
+    "ckpt_path": "each run resumes from its own checkpoint",
+    "trainer.max_time": "stop the sweep with a signal, as `timeout` and --slurm.time do, and run it again",
+}
+_ANY_MACHINE = Layer({"trainer.accelerator": "cpu", "trainer.precision": 32, "trainer.sync_batchnorm": False})
 
 
 def plan_runs(study: Study, sweep_dir: Path, precision: str, here: bool) -> list[tuple[Task, Flags]]:
@@ -55,7 +67,7 @@ class _Planner:
         self._built: set[str] = set()
 
     def expand(self, arm: Arm) -> Iterator[tuple[int, Task, Flags]]:
-        numeric = {flag: values for flag, values in arm.axes.items() if _are_numbers(values) and flag != SEED}
+        numeric = {flag: values for flag, values in arm.axes.items() if _are_plain(flag, values)}
         others = {flag: values for flag, values in arm.axes.items() if flag not in numeric and flag != SEED}
         labelled = [flag for flag, values in arm.axes.items() if len(values) > 1 and flag != SEED]
         for choice in _points(others):
@@ -84,16 +96,19 @@ class _Planner:
             Layer({"trainer.precision": self._precision}),
             *arm.layers,
             Layer(flatten(point), self._origin),
+            *arm.overrides,
         ]
-        setup = resolve([*layers, *arm.overrides])
+        for flag, cause in _NOT_IN_A_SWEEP.items():
+            require(not any(layer.flags.get(flag) for layer in layers), f"a sweep takes no --{flag}: {cause}")
+        setup = resolve(layers)
         flags = setup.flags
-        require(
-            flags["trainer.strategy"] == "auto" and flags["trainer.devices"] in ("auto", 1),
-            "a sweep gives each run one device, and uses every GPU by itself: "
-            "leave out --trainer.devices and --trainer.strategy, and see --workers",
-        )
-        if self._here:
-            build_trainer(setup)
+        for flag in ("trainer.strategy", "trainer.devices", "trainer.num_nodes"):
+            require(
+                str(flags[flag]) in ("auto", "1"),
+                "a sweep gives each run one device, and uses every GPU by itself: "
+                f"leave out --{flag}, and see --workers and --slurm.jobs",
+            )
+        build_trainer(setup if self._here else resolve([*layers, _ANY_MACHINE]))
         kind = repr((setup.model, flags["optimizer"], flags["data.source"], flags["data.image_size"]))
         if kind not in self._built:
             Classifier(setup, load_data(setup.data)).check(world_size=1)
@@ -122,8 +137,8 @@ def _points(axes: Axes) -> Iterator[Flags]:
     return (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
 
 
-def _are_numbers(values: list[Any]) -> bool:
-    return all(type(value) in (int, float) and math.isfinite(value) for value in values)
+def _are_plain(flag: str, values: list[Any]) -> bool:
+    return flag.startswith(_PLAIN) and all(type(v) in (int, float) and math.isfinite(v) for v in values)
 
 
 def _strictest(values: list[Any]) -> Any:
@@ -134,7 +149,7 @@ def _strictest(values: list[Any]) -> Any:
 def _typed(flag: str, values: list[Any], setup: Setup) -> list[Any]:
     """The values as the parser would return them."""
     parsed = setup.flags[flag] if flag in setup.flags else setup.flags[flag.rpartition(".")[0]][0]
-    takes_both = flag == "trainer.limit_train_batches" or flag.startswith("model.network_args.")
+    takes_both = flag == "trainer.limit_train_batches"  # a count, or a share
     return values if takes_both else [type(parsed)(value) for value in values]
 
 

@@ -19,6 +19,7 @@ from wdd.sweep.supervisor import Supervisor, worker_environments
 from wdd.sweep.task import Task
 from wdd.training.stopping import StopRequest
 
+FOLDER = "slurm"
 _TIME_LIMIT_WARNING = 128 + getattr(signal, "SIGUSR2", 0)
 _SECONDS_BETWEEN_LOOKS = 2
 _LOOKS_BETWEEN_QUERIES = 5
@@ -67,7 +68,7 @@ def submit(tasks: Sequence[Task], options: SlurmOptions, workers: int | None, sw
     """Submit the array, and return its job id."""
     import submitit
 
-    executor = submitit.SlurmExecutor(sweep_dir.absolute() / "slurm")
+    executor = submitit.SlurmExecutor(sweep_dir.absolute() / FOLDER)
     jobs = min(options.jobs, len(tasks))
     executor.update_parameters(
         job_name=f"wdd-{sweep_dir.name}",
@@ -91,7 +92,8 @@ def _job(tasks: Sequence[Task], workers: int | None) -> None:
     supervisor = Supervisor(tasks, stop, lambda task: None, patient=False)
     with stop.listening():
         supervisor.run(worker_environments(workers, torch.cuda.device_count(), torch.get_num_threads()))
-    if stop.exit_status == _TIME_LIMIT_WARNING and supervisor.has_trained:
+    # A job that kept nothing of its time would be requeued for ever.
+    if stop.exit_status == _TIME_LIMIT_WARNING and supervisor.has_progressed:
         array, index = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
         subprocess.run(
             ["scontrol", "requeue", f"{array}_{index}" if array else os.environ["SLURM_JOB_ID"]], check=True

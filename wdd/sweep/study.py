@@ -1,6 +1,7 @@
 """Reading a study file: every config × every grid point × every seed."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from wdd.settings.flags import Flags, flatten
 
 MOST_RUNS = 100_000
 SEED = "seed_everything"
+_PATHS = ("data.source", "data.cache_dir", "trainer.default_root_dir")
 
 Axes = dict[str, list[Any]]
 
@@ -60,16 +62,16 @@ def _arm(entry: Any, study: dict[str, Any], path: Path, overrides: list[Layer]) 
     if "name" in entry:
         layers.append(Layer({"name": str(entry["name"])}))
 
-    axes = _axes(_mapping(study, "grid")) | _axes(_mapping(entry, "grid"))
-    if "data.source" in axes:
-        axes["data.source"] = [_beside(source, path) for source in axes["data.source"]]
+    own_axes = _axes(_mapping(entry, "grid"))
+    axes = _axes(_mapping(study, "grid")) | own_axes
+    axes = {flag: [_beside(flag, value, path) for value in values] for flag, values in axes.items()}
     if study.get("seeds") is not None:
         require(SEED not in axes, f"give `seeds:` or a grid of {SEED}, not both")
         require(isinstance(study["seeds"], list), "`seeds:` must be a list, such as [0, 1, 2]")
         axes[SEED] = _values("seeds", study["seeds"])
     fixed = {flag for layer in overrides for flag in layer.flags}
-    fixed |= _from_study(_mapping(entry, "set"), path).keys() - _axes(_mapping(entry, "grid")).keys()
-    axes = {flag: values for flag, values in axes.items() if not {flag, flag.rstrip(".0123456789")} & fixed}
+    fixed |= _from_study(_mapping(entry, "set"), path).keys() - own_axes.keys()
+    axes = {flag: values for flag, values in axes.items() if not {flag, re.sub(r"\.\d+$", "", flag)} & fixed}
     return Arm(layers, axes, overrides)
 
 
@@ -83,7 +85,7 @@ def _axes(grid: dict[str, Any], prefix: str = "") -> Axes:
     axes: Axes = {}
     for key, spec in grid.items():
         flag = f"{prefix}{key}"
-        if isinstance(spec, dict) and not spec.keys() & {"from", "to", "points"}:
+        if spec and isinstance(spec, dict) and not spec.keys() & {"from", "to", "points"}:
             axes |= _axes(spec, f"{flag}.")
         else:
             axes |= flatten({flag: _values(flag, spec)})
@@ -118,13 +120,16 @@ def log_spaced(flag: str, spec: dict[str, Any]) -> list[float]:
 
 
 def _from_study(settings: dict[str, Any], path: Path) -> Flags:
-    flags = config_flags(settings)
-    return flags | ({"data.source": _beside(flags["data.source"], path)} if "data.source" in flags else {})
+    return {flag: _beside(flag, value, path) for flag, value in config_flags(settings).items()}
 
 
-def _beside(source: Any, path: Path) -> Any:
+def _beside(flag: str, value: Any, path: Path) -> Any:
     """A study's paths are relative to its file."""
-    return source if source in NAMED_SOURCES else str(path.parent / Path(str(source)).expanduser())
+    if flag not in _PATHS or value in (None, ""):
+        return value
+    require(not isinstance(value, list | dict), f"{flag} takes one path or name, not {value}")
+    is_named = flag == "data.source" and value in NAMED_SOURCES
+    return value if is_named else str(path.parent / Path(str(value)).expanduser())
 
 
 def _mapping(part: dict[str, Any], key: str) -> dict[str, Any]:

@@ -47,6 +47,9 @@ class Supervisor:
     Args:
         on_settled: Called once for each task that ends or crashes, here or elsewhere.
         patient: Wait for runs that another process holds, and take them over if it dies.
+
+    Attributes:
+        has_progressed: Whether a worker here has settled a run, or left a checkpoint.
     """
 
     def __init__(
@@ -55,7 +58,7 @@ class Supervisor:
         self._queue, self._elsewhere = deque(tasks), list[Task]()
         self._stop, self._on_settled, self._patient = stop, on_settled, patient
         self._workers: dict[Any, _Worker] = {}
-        self.has_trained = False
+        self.has_progressed = False
 
     def run(self, environments: Sequence[dict[str, str]]) -> None:
         """Returns when nothing is left to do here or, after a stop request, when every run has saved."""
@@ -76,7 +79,7 @@ class Supervisor:
         """Give each idle worker a task. False once there is nothing to wait for."""
         for worker in self._workers.values():
             if worker.is_idle and (task := self._next_free()):
-                worker.task, worker.is_idle, self.has_trained = task, False, True
+                worker.task, worker.is_idle = task, False
                 with suppress(ConnectionError):  # its death is heard next
                     worker.connection.send(task)
         is_busy = any(not worker.is_idle for worker in self._workers.values())
@@ -104,14 +107,22 @@ class Supervisor:
         except (EOFError, ConnectionError):
             self._replace(worker, task)
         if task:
-            self._queue.appendleft(task)  # to be counted, or tried again
+            self._take_back(task)
+
+    def _take_back(self, task: Task) -> None:
+        is_settled = task.is_settled
+        self.has_progressed |= is_settled or task.folder.checkpoint.exists()
+        if is_settled:
+            self._on_settled(task)
+        else:
+            self._queue.appendleft(task)
 
     def _replace(self, worker: _Worker, task: Task | None) -> None:
         worker.process.join()
         del self._workers[worker.connection]
         status = worker.process.exitcode
         if status and task and not task.is_settled and not _is_held(task):
-            task.folder.crash_report.write_text(f"The worker died with exit status {status}.\n")
+            task.report_crash(f"The worker died with exit status {status}.")
         elif status and not task and not worker.is_idle and not self._stop.exit_status:
             raise ChildProcessError(f"a worker failed to start, with exit status {status}")
         if not self._stop.exit_status and (self._queue or self._elsewhere or (task and not task.is_settled)):
@@ -124,6 +135,8 @@ class Supervisor:
                 worker.process.terminate()  # it saves a checkpoint first
         for worker in self._workers.values():
             worker.process.join()
+            if worker.task:
+                self._take_back(worker.task)
 
 
 def _is_held(task: Task) -> bool:

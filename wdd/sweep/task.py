@@ -23,3 +23,8 @@ class Task(NamedTuple):
     def is_settled(self) -> bool:
         """Whether the run has a result, or has crashed since the sweep was launched."""
         return self.folder.has_ended or self.folder.crash_report.exists()
+
+    def report_crash(self, cause: str, details: str = "") -> None:
+        """The first line of `cause` is what the sweep prints at its end."""
+        self.path.mkdir(exist_ok=True)
+        self.folder.crash_report.write_text(f"{cause}\n\n{details}", encoding="utf-8")

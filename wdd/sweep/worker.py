@@ -25,6 +25,8 @@ READY = "ready"
 def serve(connection: Connection, environment: dict[str, str]) -> None:
     """Do each task received, and send READY whenever there is room for the next."""
     os.environ.update(environment)  # before torch reads it
+    for name in ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"):
+        os.environ.pop(name, None)  # or srun's tasks would take each other for the ranks of one run
     if hasattr(signal, "SIGUSR2"):
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning of the time limit is the supervisor's
     stop = StopRequest()
@@ -36,7 +38,7 @@ def serve(connection: Connection, environment: dict[str, str]) -> None:
         try:
             while not stop.exit_status:
                 connection.send(READY)
-                if (task := connection.recv()) is None or not _attempt(task, stop, data_of):
+                if not _attempt(connection.recv(), stop, data_of):
                     break
         except (EOFError, ConnectionError):
             pass  # the supervisor has gone
@@ -62,8 +64,9 @@ def _attempt(task: Task, stop: StopRequest, data_of: Callable[..., Any]) -> bool
                     _fit(task, stop, data_of)
             except Stopped:
                 return False
-            except Exception:
-                folder.crash_report.write_text(traceback.format_exc(), encoding="utf-8")
+            except (Exception, SystemExit) as error:
+                if not stop.exit_status:  # the signal may have ended a helper, such as the compiler
+                    task.report_crash(f"{type(error).__name__}: {error}", traceback.format_exc())
                 return False
             finally:
                 folder.append_log(printed.getvalue())
