@@ -114,6 +114,14 @@ def test_which_steps_are_logged(schedule, steps, bounds):
     assert list(log.curves.get("theorem1/bound", [])) == bounds
 
 
+@pytest.mark.parametrize(("epochs", "is_there"), [(2, True), (3, False)])
+def test_latest_keeps_a_bound_for_its_epoch_only(epochs, is_there):
+    monitor = NormMonitor(prefix="p")
+    module = Project(using(torch.optim.AdamW), schedule=lambda step: 1.0 if step < 4 else 0.1)
+    fit(module, monitors=[monitor], max_epochs=epochs)
+    assert ("p/theorem1/bound" in monitor.latest) == is_there
+
+
 @settings(max_examples=25)
 @given(
     multipliers=st.lists(st.floats(1e-3, 1), min_size=4, max_size=4),

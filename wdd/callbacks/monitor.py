@@ -154,12 +154,13 @@ class Monitor(Callback, ABC):
             "steps": last["steps"] + 1,
             "batches": trainer.fit_loop.total_batch_idx + 1,
             "epoch": trainer.current_epoch,
+            "opens_epoch": trainer.current_epoch != last.get("epoch"),
             "rates": now,
             "changed": now != last["rates"],
         }
         interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         due = (
-            pace["epoch"] != last.get("epoch")
+            pace["opens_epoch"]
             or (interval > 0 and pace["steps"] % interval == 0)
             or (pace["changed"] and not last.get("changed"))  # a schedule by step keeps to the interval
         )

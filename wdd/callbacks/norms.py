@@ -97,6 +97,9 @@ class NormMonitor(Monitor):
         values = _norms(measured["groups"], scale, factors, previous)
         if not record.applied:  # the gradients overflowed
             del values["grad_norm/loss"], values["grad_norm/regularized"]
+        if record.pace["opens_epoch"]:  # a bound belongs to its own step, and to no later epoch
+            for tag in ("theorem1/bound", f"theorem1/bound/optimizer{record.optimizer}"):
+                self.latest.pop(self.prefix + tag, None)
         if not record.pace["changed"]:
             del values["theorem1/bound"]
         if len(self._trainer.optimizers) > 1:
