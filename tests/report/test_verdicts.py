@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from itertools import product
 
 import pytest
 
@@ -83,7 +84,30 @@ def test_no_claim_without_annealing_or_between_unlike_optimizers(tmp_path):
     constant = {"schedule__shape": "constant"}
     write_sweep(tmp_path / "a", seeds("fixed", 0.2, **constant) + seeds("decoupled", 0.2, **constant))
     write_sweep(tmp_path / "b", seeds("fixed", 0.2, optimizer__betas=[0.5, 0.9]) + seeds("decoupled", 0.2))
+    write_sweep(tmp_path / "c", seeds("fixed", 0.2) + seeds("decoupled", 0.2), epochs=1)
     assert verdicts(tmp_path).empty
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.025, "inconclusive"), (None, "no verdict")])
+def test_runs_that_all_tie_or_all_diverge_prove_nothing(tmp_path, error, verdict):
+    runs = [
+        (settings(decay, lr, weight_decay, seed), error)
+        for decay, lr, weight_decay, seed in product(
+            ("l2", "decoupled", "fixed"), (1e-3, 1e-2), (0.1, 1.0), (0, 1)
+        )
+    ]
+    table = verdicts(write_sweep(tmp_path, runs))
+    assert (set(table["claim"]), set(table["verdict"])) == ({1, 2, 3}, {verdict})
+
+
+def test_a_tie_of_best_settings_without_decay_says_so(tmp_path):
+    runs = [
+        run
+        for decay in ("fixed", "decoupled")
+        for run in seeds(decay, 0.2, weight_decay=0) + seeds(decay, 0.3, weight_decay=1.0)
+    ]
+    notes = verdicts(write_sweep(tmp_path, runs)).set_index("scope")["notes"]
+    assert notes["each at its best"] == "decay is negligible at the best setting of both"
 
 
 def test_a_repeated_run_is_not_a_second_seed(tmp_path):

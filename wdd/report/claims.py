@@ -131,8 +131,6 @@ class _Comparer:
             shown = {f: v for f, v in one.point.items() if f in (*self.first.axes, WEIGHT_DECAY)}
             sides = paired_scores((self.first, [one]), (self.second, [other]))
             remarks = [_NEGLIGIBLE] if one.negligible and other.negligible else []
-            if sides and all(np.all(side.errors == DIVERGED_ERROR) for side in sides):
-                sides, remarks = [], [_LOST]
             finding = self._finding(f"at {describe(shown)}", sides, [s.outcome() for s in sides], remarks)
             findings.append(replace(finding, kept=(one.kept, other.kept)))
         return findings
@@ -142,6 +140,8 @@ class _Comparer:
         sides = paired_scores((self.first, self.first.cells), (self.second, self.second.cells))
         scope = "each at its best" if self.first.axes or self.second.axes else "at one setting each, untuned"
         remarks = self._grid_remarks([self.first.cells, self.second.cells], [side.cells for side in sides])
+        if self.first.best.negligible and self.second.best.negligible:
+            remarks.append(f"{_NEGLIGIBLE} at the best setting of both")
         return self._finding(scope, sides, [side.outcome() for side in sides], remarks)
 
     def tuning_losses(self) -> Iterator[Finding]:
@@ -176,6 +176,8 @@ class _Comparer:
         finding = partial(Finding, self.claim, self.first.label, self.second.label, scope, self.margin)
         if not sides:
             return finding(Estimate(), remarks=tuple(remarks or ["no seed has ended on both sides"]))
+        if all(np.all(side.errors == DIVERGED_ERROR) for side in sides):
+            return finding(Estimate(), remarks=(_LOST,))
         first, second = outcomes
         return finding(
             Estimate.of(first.values - second.values, GAP, self.least_spread, first.unseen + second.unseen),
@@ -194,8 +196,19 @@ def _formulation_pairs(experiment: Experiment) -> Iterator[tuple[Method, Method]
             partners = [
                 m for m in experiment.methods if _schedule_power(m) == 1 and _same_but_decay(fixed, m)
             ]
-            if partners:
-                yield fixed, max(partners, key=lambda partner: len(_level_cells(fixed, partner)))
+            partner = max(partners, key=lambda other: len(_level_cells(fixed, other)), default=None)
+            if partner and not _decay_alike(fixed, partner):
+                yield fixed, partner
+
+
+def _decay_alike(fixed: Method, partner: Method) -> bool:
+    """Whether the two rules keep the same share: the run ended before lr fell, as one epoch does."""
+    alike = [
+        math.isclose(math.log(one.kept), math.log(other.kept), rel_tol=1e-4)
+        for one, other in _level_cells(fixed, partner)
+        if one.kept and other.kept
+    ]
+    return bool(alike) and all(alike)
 
 
 def _coupling_pairs(experiment: Experiment) -> Iterator[tuple[Method, Method]]:

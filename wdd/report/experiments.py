@@ -71,7 +71,7 @@ def _entry(row: dict[Any, Any], flags: list[str], metric: str | None) -> _Entry:
         if diverged:
             error = val_error = DIVERGED_ERROR
         run = Run(row["run"], diverged, error, val_error, row.get("decay_kept"))
-        data = {"fingerprint": row["data_fingerprint"], "precision": row["precision"]}
+        data = {"fingerprint": row["data_fingerprint"], "trainer.precision": row["precision"]}
     return _Entry(row["study"], one_line(row["name"]), int(row.get(_SEED, 0)), settings, data, run)
 
 
@@ -115,8 +115,8 @@ def _split(title: str, ended: list[_Entry], pending: list[_Entry], axes: list[st
         return _fixed(entry, axes, optimizers=False)
 
     awaited = _group(pending, lambda entry: _key(recipe(entry)))
-    groups = list(_group(ended, lambda entry: _key(entry.data | recipe(entry))).values())
-    recipes = [entries[0].data | recipe(entries[0]) for entries in groups]
+    groups = list(_group(ended, lambda entry: _key(recipe(entry) | entry.data)).values())
+    recipes = [recipe(entries[0]) | entries[0].data for entries in groups]
     experiments = []
     for entries, shared, own in zip(groups, recipes, _differences(recipes), strict=True):
         methods = _methods(entries + awaited.get(_key(recipe(entries[0])), []), axes)

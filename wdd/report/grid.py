@@ -179,7 +179,7 @@ class Experiment:
         """The spread that rounding alone gives a difference of two errors.
 
         Errors move by one test image at a time, so a few seeds can tie by chance. That is no evidence of
-        an interval of width 0.
+        an interval of width 0. 0 and 1 are whole numbers of images too, which serves where all runs tie.
         """
-        gaps = np.diff(np.unique(np.round([run.error for run in self.runs if not run.diverged], 6)))
-        return float(gaps.min()) / math.sqrt(6) if len(gaps) else 0.0
+        gaps = np.diff(np.unique(np.round([0, 1, *(run.error for run in self.runs)], 6)))
+        return float(gaps.min()) / math.sqrt(6)
