@@ -36,8 +36,8 @@ def first_gradient(data=None):
     return flat(torch.autograd.grad(loss, list(module.parameters()))).norm().item()
 
 
-def float16():
-    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024))
+def float16(scale=1024):
+    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))
 
 
 @pytest.mark.parametrize("optimizer", [ADAMW, SCHEDULED, using(pytorch_optimizer.Kron, weight_decay=0.1)])
@@ -56,6 +56,11 @@ def test_the_run_is_bit_identical_without_them(optimizer):
 
 def as_lists(tree):
     return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.tolist, tree)
+
+
+def test_a_loss_scale_of_zero_does_not_end_the_run():
+    log = fit(Project(using(torch.optim.AdamW, fused=True)), plugins=[float16(scale=0)], max_steps=1)
+    assert np.isnan(log["grad_norm/loss"]).tolist() == [True]
 
 
 def test_accumulated_and_unclipped():

@@ -158,6 +158,14 @@ def test_the_bound_is_tight_and_the_norm_survives_cancellation():
     assert log["grad_norm/regularized"][0] == pytest.approx(2**-14 * log["weight_norm/total"][0], rel=1e-4)
 
 
+def test_extreme_settings_do_not_end_the_run():
+    annealed = Project(using(wdd.Adam, weight_decay=0.1, decay="fixed"), schedule=lambda step: 1e-200**step)
+    assert fit(annealed, max_steps=2)["theorem1/bound"][0] > 1e150
+    frictionless = Project(using(torch.optim.SGD, momentum=1.0, weight_decay=0.1))
+    log = fit(frictionless, monitors=[NormMonitor(per_layer=True)], max_steps=1)
+    assert not [tag for tag in log.curves if tag.endswith("angle_equilibrium")]
+
+
 def test_groups():
     def grouped(network):
         first, _, last = network

@@ -93,7 +93,7 @@ def _momentum(optimizer: Optimizer, group: Group) -> float | None:
 
 def _equilibrium(layer: Layer, decay: Decay) -> float | None:
     """The angle at which decay balances the growth of a scale-invariant layer (Kosson et al. 2023)."""
-    if layer.momentum is None or layer.param.ndim < 2:
+    if layer.momentum is None or layer.momentum >= 1 or layer.param.ndim < 2:
         return None
     shrink = decay.per_step
     if layer.is_sgd and decay.rule and decay.rule.in_gradient:  # momentum amplifies L2

@@ -93,7 +93,7 @@ class NormMonitor(Monitor):
         found = self._layers.pop(record.index, None)
         if "groups" not in measured:
             return
-        scale = measured.get("gradient_scale", 1.0)
+        scale = measured.get("gradient_scale", 1.0) or math.nan  # endless overflows halve it to 0
         values = _norms(measured["groups"], scale, factors, previous)
         if not record.applied:  # the gradients overflowed
             del values["grad_norm/loss"], values["grad_norm/regularized"]
@@ -137,7 +137,8 @@ def _norms(
         if weight == 0:  # nothing for Λ to act on, known or not
             factor = before = 0.0
         regularized.append(None if factor is None else gradient + factor * (2 * product + factor * weight))
-        jumps.append(None if factor is None or before is None else (factor - before) ** 2 * weight / 4)
+        jump = None if factor is None or before is None else (factor - before) / 2
+        jumps.append(None if jump is None else jump * jump * weight)  # ** would raise on overflow
     return {
         "grad_norm/loss": math.sqrt(gradients),
         "grad_norm/regularized": _root_of_sum(regularized),
