@@ -215,3 +215,13 @@ def test_plot(say, tmp_path):
 )
 def test_refusals(say, arguments, cause):
     assert cause in say(arguments, status=2)
+
+
+def test_numbers_in_quotes_are_numbers(tmp_path, capsys):
+    answers = []
+    for quote in ("", "'"):
+        config = tmp_path / "config.yaml"
+        config.write_text(f"optimizer.lr: {quote}2e-3{quote}\ndata.batch_size: {quote}128{quote}\n")
+        assert main(["explain", "--config", "adamw.yaml", "--config", str(config), "--json"]) == 0
+        answers.append(capsys.readouterr().out)
+    assert answers[0] == answers[1]

@@ -13,7 +13,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
     The caller holds a lock on `path`. The sibling's name is fixed, so that kills leave at most one behind.
     """
-    partial = path.with_name(f".{path.name}.partial")
+    partial = _sibling(path)
     try:
         with partial.open("wb") as file:
             yield file
@@ -22,3 +22,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove(path: Path) -> None:
+    """Remove `path`, and any part of a replacement that a kill left behind."""
+    path.unlink(missing_ok=True)
+    _sibling(path).unlink(missing_ok=True)
+
+
+def _sibling(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")

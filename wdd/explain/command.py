@@ -4,6 +4,7 @@ import json
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from wdd.decay.forecast import Forecast, forecast
 from wdd.decay.length import DEFAULT_EPOCHS, total_steps
@@ -14,7 +15,8 @@ from wdd.decay.wording import line, number
 from wdd.errors import InputError, require
 from wdd.explain.answer import Answer
 from wdd.explain.epoch import DATA_FLAGS, Epoch
-from wdd.settings.arguments import SECTIONS, Layer, read_layers
+from wdd.settings.arguments import SECTIONS, TEXT_FLAGS, Layer, read_layers
+from wdd.settings.files import parse_yaml
 from wdd.settings.flags import Flags, stack
 from wdd.settings.parser import Parser
 
@@ -57,7 +59,7 @@ def main(argv: list[str]) -> int:
     for layer in layers:
         for flag in layer.flags:
             _check_spelling(flag, layer)
-    flags = stack(layer.flags for layer in layers)
+    flags = {flag: _unquoted(flag, value) for flag, value in stack(layer.flags for layer in layers).items()}
 
     epoch = Epoch(flags, options.steps_per_epoch, of_fit=any(layer.origin for layer in layers))
     run = _forecast(flags, epoch)
@@ -91,6 +93,12 @@ def _parser() -> Parser:
 def _spelled_out(word: str) -> str:
     flag, equals, value = word.partition("=")
     return _SHORT.get(flag, flag) + equals + value
+
+
+def _unquoted(flag: str, value: Any) -> Any:
+    """As in `fit`, a number in quotes is that number."""
+    is_quoted = isinstance(value, str) and _is_read(flag) and flag not in TEXT_FLAGS
+    return parse_yaml(value, f"--{flag}") if is_quoted else value
 
 
 def _is_read(flag: str) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from filelock import BaseFileLock, FileLock
 
-from wdd.atomic import replacing
+from wdd.atomic import remove, replacing
 from wdd.errors import InputError, require
 from wdd.settings.files import dump_yaml
 
@@ -125,7 +125,7 @@ class RunFolder:
             file.write(text)
 
     def remove_checkpoint(self) -> None:
-        self.checkpoint.unlink(missing_ok=True)
+        remove(self.checkpoint)
 
     def read_result(self) -> Result:
         try:

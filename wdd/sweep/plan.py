@@ -17,10 +17,11 @@ from wdd.settings.flags import Flags, flatten, section, stack
 from wdd.sweep.study import SEED, Arm, Axes, Study
 from wdd.sweep.task import Task
 from wdd.training.assembly import build_trainer
+from wdd.training.checks import check_flags, check_seed
 from wdd.training.length import forecast_of, run_length
 from wdd.training.module import Classifier
 from wdd.training.optimizers import check_optimizer
-from wdd.training.setup import Setup, check_flags, check_seed, resolve
+from wdd.training.setup import Setup, resolve
 
 _SHORT_NAMES = {
     "optimizer.weight_decay": "wd",

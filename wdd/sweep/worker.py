@@ -65,7 +65,7 @@ def _attempt(task: Task, stop: StopRequest, data_of: Callable[..., Any]) -> bool
             except Stopped:
                 return False
             except (Exception, SystemExit) as error:
-                if not stop.exit_status:  # the signal may have ended a helper, such as the compiler
+                if not stop.exit_status:  # the signal may have ended a subprocess, such as the compiler
                     task.report_crash(f"{type(error).__name__}: {error}", traceback.format_exc())
                 return False
             finally:

@@ -66,27 +66,24 @@ def _arguments(setup: Setup, training: bool) -> dict[str, Any]:
     for kind, default in ((CheckpointIO, SafeCheckpointIO()), (ClusterEnvironment, environment)):
         if not any(isinstance(plugin, kind) for plugin in plugins):
             plugins.append(default)
-    return (
-        given
-        | place
-        | {name: settled[name] for name in ("precision", "max_epochs", "max_steps", "fast_dev_run")}
-        | {
-            "callbacks": callbacks,
-            "plugins": plugins,
-            "logger": [logger for logger in _as_list(given["logger"]) if not isinstance(logger, bool)]
-            or False,
-            "benchmark": on_cuda and not given["deterministic"]
-            if given["benchmark"] is None
-            else given["benchmark"],
-            "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
-            "enable_progress_bar": any(isinstance(callback, ProgressBar) for callback in callbacks),
-            "enable_model_summary": bool(given["enable_model_summary"]),
-            "num_sanity_val_steps": given["num_sanity_val_steps"] or 0,
-            "enable_autolog_hparams": False,
-            "use_distributed_sampler": False,
-            "max_time": None,  # Lightning would end the run as if it had finished
-        }
-    )
+    loggers = [logger for logger in _as_list(given["logger"]) if not isinstance(logger, bool)]
+    tunes_cudnn = on_cuda and not given["deterministic"]
+    return {
+        **given,
+        **place,
+        **{name: settled[name] for name in ("precision", "max_epochs", "max_steps", "fast_dev_run")},
+        "callbacks": callbacks,
+        "plugins": plugins,
+        "logger": loggers or False,
+        "benchmark": tunes_cudnn if given["benchmark"] is None else given["benchmark"],
+        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
+        "enable_progress_bar": any(isinstance(callback, ProgressBar) for callback in callbacks),
+        "enable_model_summary": bool(given["enable_model_summary"]),
+        "num_sanity_val_steps": given["num_sanity_val_steps"] or 0,
+        "enable_autolog_hparams": False,
+        "use_distributed_sampler": False,
+        "max_time": None,  # Lightning would end the run as if it had finished
+    }
 
 
 def _check_callbacks(callbacks: list[Callback], has_val: bool) -> None:

@@ -1,7 +1,6 @@
 """A run's TensorBoard events: one curve however often it is resumed, and a useful HParams tab."""
 
 from pathlib import Path
-from typing import Any
 
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
@@ -37,5 +36,3 @@ class EventLogger(TensorBoardLogger):
     def save(self) -> None:
         """Flush. Lightning's would also write hparams.yaml, which config.yaml makes needless."""
         self.experiment.flush()
-
-    def log_graph(self, *args: Any, **kwargs: Any) -> None: ...

@@ -148,15 +148,14 @@ class _Run:
 
     def _close(self, folder: RunFolder, diverged: Diverged | None, keep_checkpoint: bool) -> Result:
         setup, epochs = self.setup, self.history.epochs
+        errors = [row["test/error"] for row in epochs if "test/error" in row]
         final = {} if diverged else epochs[-1]
         result = Result(
             status="diverged" if diverged else "finished",
             name=setup.flags["name"],
             identity=setup.identity(self.data.fingerprint),
             final_test_error=final.get("test/error"),
-            lowest_test_error=None
-            if diverged
-            else min(row["test/error"] for row in epochs if "test/error" in row),
+            lowest_test_error=None if diverged else min(errors),
             final_val_error=final.get("val/error"),
             diverged_step=diverged.step if diverged else None,
             steps=self.trainer.global_step,

@@ -1,7 +1,6 @@
 """From a command line to a checked, complete description of one run."""
 
 import logging
-import math
 import os
 import warnings
 from collections.abc import Sequence
@@ -21,6 +20,7 @@ from wdd.runs.identity import defining_settings, identity
 from wdd.settings.arguments import Layer, config_flags, read_layers
 from wdd.settings.flags import Flags, nested, section, stack
 from wdd.training.checkpoint_io import read_checkpoint
+from wdd.training.checks import check_argument, check_flags
 from wdd.training.cli import Argument, RunCLI, default_config, show_help
 from wdd.training.devices import launcher, precision_of, tune_process
 from wdd.training.network import ModelSettings
@@ -28,22 +28,6 @@ from wdd.training.optimizers import check_optimizer, names_rule_class
 from wdd.training.trust import is_inert
 
 _PLACEMENT = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy")
-_AT_LEAST = {
-    "checkpoint_seconds": 0,
-    "trainer.accumulate_grad_batches": 1,
-    "trainer.check_val_every_n_epoch": 1,
-    "trainer.gradient_clip_val": 0,
-    "trainer.log_every_n_steps": 1,
-    "trainer.num_nodes": 1,
-}
-_UNSUPPORTED = {
-    "trainer.barebones": "use --trainer.logger false and --trainer.enable_checkpointing false",
-    "trainer.overfit_batches": "it would report a training error as the test error; use --data.train_size",
-    "trainer.val_check_interval": "wdd evaluates between epochs; use --trainer.check_val_every_n_epoch",
-    "trainer.limit_val_batches": "use --data.test_size",
-    "trainer.limit_test_batches": "use --data.test_size",
-    "trainer.reload_dataloaders_every_n_epochs": "the data is loaded once",
-}
 
 
 @dataclass
@@ -88,15 +72,7 @@ def read_setup(argv: list[str], training: bool = True) -> Setup:
     actions = [word for word in argv if word.startswith("--print_config")]
     layers = read_layers([word for word in argv if word not in actions])
     layers.insert(0, Layer({"name": next((layer.name for layer in layers if layer.name), "run")}))
-    paths = stack(
-        {key: layer.flags.pop(key) for key in ("run_dir", "ckpt_path") if key in layer.flags}
-        for layer in layers
-    )
-    for flag, path in paths.items():  # an unset shell variable must not start the run over
-        require(path != "", f"--{flag} is empty: give it a path, or leave it out")
-    run_dir, checkpoint = (
-        Path(str(p)).expanduser() if (p := paths.get(k)) else None for k in ("run_dir", "ckpt_path")
-    )
+    run_dir, checkpoint = _take_path(layers, "run_dir"), _take_path(layers, "ckpt_path")
     require(not (run_dir and checkpoint), "--run_dir resumes by itself: give it or --ckpt_path, not both")
     if run_dir and (not training or not any("optimizer" in layer.flags for layer in layers)):
         checkpoint = RunFolder(run_dir).checkpoint
@@ -108,6 +84,14 @@ def read_setup(argv: list[str], training: bool = True) -> Setup:
     setup = resolve(layers, actions, training)
     setup.run_dir, setup.checkpoint_path = run_dir, checkpoint
     return setup
+
+
+def _take_path(layers: list[Layer], flag: str) -> Path | None:
+    """Remove a flag that belongs to this launch, not to the run's config, and return its last value."""
+    path = [None, *(layer.flags.pop(flag) for layer in layers if flag in layer.flags)][-1]
+    # An unset shell variable must not start the run over.
+    require(path != "", f"--{flag} is empty: give it a path, or leave it out")
+    return None if path is None else Path(str(path)).expanduser()
 
 
 def _stored_layer(checkpoint: Path, given: Flags, training: bool) -> Layer:
@@ -146,7 +130,7 @@ def resolve(layers: Sequence[Layer], actions: Sequence[str] = (), training: bool
     flags = config_flags(config)
     defaults = config_flags(default_config(flags.get("optimizer"))) | {"optimizer": None}
     for argument in arguments:
-        _check_value(argument, defaults)
+        check_argument(argument, defaults)
     setup = Setup(cli, config, flags, defaults)
     try:
         check_flags(flags)
@@ -218,45 +202,3 @@ def _complete(config: dict[str, Any]) -> None:
         data["source"] = os.path.realpath(os.path.expanduser(str(data["source"])))  # noqa: PTH111
     if data["cache_dir"]:
         data["cache_dir"] = str(Path(str(data["cache_dir"])).expanduser().absolute())
-
-
-def _check_value(argument: Argument, defaults: Flags) -> None:
-    if argument.value is None and defaults.get(argument.flag) is not None:
-        raise argument.refusal(f"is empty: give it a value, or leave it out for {defaults[argument.flag]}")
-    if not _is_finite(argument.value):
-        raise argument.refusal(f"must be a finite number, not {argument.text}")
-    if argument.flag in _UNSUPPORTED and argument.value not in (defaults[argument.flag], None):
-        raise argument.refusal(f"is not supported: {_UNSUPPORTED[argument.flag]}")
-
-
-def _is_finite(value: Any) -> bool:
-    if isinstance(value, list | dict):
-        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, float) or math.isfinite(value)
-
-
-def check_seed(seed: Any) -> None:
-    require(
-        type(seed) is int and 0 <= seed < 2**32,
-        f"--seed_everything must be from 0 to {2**32 - 1}, not {seed}",
-    )
-
-
-def check_flags(flags: Flags) -> None:
-    """Refuse values that are out of range, alone or together. Quick enough for every run of a sweep."""
-    Schedule(**section(flags, "schedule"))
-    DataSettings(**section(flags, "data"))
-    check_seed(flags["seed_everything"])
-    for flag, least in _AT_LEAST.items():
-        require(
-            flags[flag] is None or flags[flag] >= least,
-            f"--{flag} must be at least {least}, not {flags[flag]}",
-        )
-    for flag in ("trainer.max_epochs", "trainer.max_steps"):
-        require(flags[flag] > 0 or flags[flag] == -1, f"--{flag} must be at least 1, not {flags[flag]}")
-    if flags["trainer.max_epochs"] == flags["trainer.max_steps"] == -1:
-        raise InputError(
-            "--trainer.max_epochs or --trainer.max_steps must end the run: the schedule follows it"
-        )
-    limit = flags["trainer.limit_train_batches"]
-    require(limit is None or limit > 0, f"--trainer.limit_train_batches must be above 0, not {limit}")
