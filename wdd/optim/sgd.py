@@ -85,6 +85,14 @@ def _descend(
     momentum: float = 0.0,
     nesterov: bool = False,
 ) -> None:
+    if params[0].is_cpu and params[0].itemsize < 4:
+        # In torch 2.9 the CPU kernel silently gets 16-bit tensors wrong, so it is given float32 copies.
+        for at, param in enumerate(params):
+            narrow = [param, *(buffers or [])[at : at + 1]]
+            wide = [tensor.float() for tensor in narrow]
+            _descend(wide[:1], [grads[at].float()], lr, l2, wide[1:], momentum, nesterov)
+            torch._foreach_copy_(narrow, wide)
+        return
     torch._fused_sgd_(
         params,
         grads,
