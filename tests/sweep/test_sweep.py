@@ -1,3 +1,4 @@
+import gc
 import json
 import signal
 import threading
@@ -20,11 +21,14 @@ from tests.running import (
     wait_for,
     wdd,
 )
+from wdd.data import load_data
 from wdd.settings.arguments import Layer, read_layers
 from wdd.sweep import launch as launching
+from wdd.sweep import worker
 from wdd.sweep.plan import plan_runs
 from wdd.sweep.study import read_study
 from wdd.sweep.supervisor import Supervisor
+from wdd.training.module import Classifier
 from wdd.training.setup import resolve
 from wdd.training.stopping import StopRequest
 
@@ -283,3 +287,15 @@ def test_killed_then_run_twice_at_once_it_gives_an_unbroken_sweeps_results():
     logs = [(SWEEP / name / "log.txt").read_text() for name in ended()]
     assert [log.count("tensorboard --logdir") for log in logs] == [1] * 5
     assert sum("resuming at step" in log for log in logs) == 1
+
+
+def test_a_worker_frees_each_run_before_the_next():
+    def alive():
+        return sum(type(each) is Classifier for each in gc.get_objects())
+
+    write_study()
+    ((task, _),) = planned()
+    gc.collect()
+    before = alive()
+    assert worker._attempt(task, StopRequest(), load_data)
+    assert (task.folder.has_ended, alive()) == (True, before)

@@ -1,5 +1,6 @@
 """A process that does one run after another, keeping its imports, data and compiled code."""
 
+import gc
 import io
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import lru_cache
+from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -34,6 +36,8 @@ def serve(connection: Connection, environment: dict[str, str]) -> None:
     with stop.listening():
         from wdd.data import load_data
 
+        import_module("wdd.training.run")
+        gc.freeze()  # so that the collection after each run need not walk the libraries
         data_of = lru_cache(maxsize=2)(load_data)
         try:
             while not stop.exit_status:
@@ -88,3 +92,4 @@ def _fit(task: Task, stop: StopRequest, data_of: Callable[..., Any]) -> None:
         setup.identity(data.fingerprint) == task.identity, "the data or wdd has changed since the sweep began"
     )
     fit_run(setup, stop, data, keep_checkpoint)
+    gc.collect()  # a Trainer is a cycle, which would keep each run's weights and graphs for many runs more
