@@ -11,6 +11,7 @@ from wdd.training.devices import tune_process
 
 PARTS = {
     "epoch": training.epoch,
+    "short_epoch": training.short_epoch,
     "rules": training.rules,
     "shapes": training.shapes,
     "optimizers": optimizers.optimizers,

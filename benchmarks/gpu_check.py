@@ -1,7 +1,7 @@
 """The GPU tests and the GPU timings in one go, in under nine minutes, written to gpu-check.json.
 
 Each part is a process with a time limit of its own, so that one that fails or hangs does not stop the rest.
-Without a GPU the same parts run on the CPU, and the file says so.
+Without a GPU the parts run, cut short, on the CPU, and the file says so.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import psutil
 
 REPOSITORY = Path(__file__).parents[1]
 LIMITS = {"tests": 170, "epoch": 150, "throughput": 170, "optimizers": 30}
+_ON_A_CPU = {"epoch": "short_epoch"}
 
 
 def run_part(arguments: list[str], limit: float) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def main() -> int:
     tests = ["-m", "gpu"] if has_gpu else ["tests/training/test_fast_paths.py"]
     report: dict[str, Any] = {"device": "cuda" if has_gpu else "cpu"}
     for part, limit in LIMITS.items():
-        timing = ["-m", "benchmarks", part, "--data", source]
+        timing = ["-m", "benchmarks", part if has_gpu else _ON_A_CPU.get(part, part), "--data", source]
         report[part] = run_part(
             ["-m", "pytest", "-q", "--tb=line", *tests] if part == "tests" else timing, limit
         )

@@ -124,6 +124,13 @@ def epoch(source: str, device: str) -> dict[str, Any]:
     return time_case(Case(fastest_flags(device), tuple(BASELINES), rounds=3), source, device)
 
 
+def short_epoch(source: str, device: str) -> dict[str, Any]:
+    """The same on two steps, which is enough to try the logic."""
+    return time_case(
+        Case({"model.cuda_graph": "true"}, ("tuned_eager", "plain"), steps=2, rounds=1), source, device
+    )
+
+
 def rules(source: str, device: str) -> dict[str, Any]:
     """Each rule on a tenth of the paper's epoch, and L2 late in training."""
     cases = {name: {"optimizer.decay": name, "optimizer.weight_decay": 1e-5} for name in RULES}

@@ -11,4 +11,4 @@ set:
   trainer: {max_epochs: 20, check_val_every_n_epoch: 4}
 grid:
   optimizer.weight_decay: [0.016, 1.6, 8, 32]
-seeds: [0, 1, 2, 3, 4]
+seeds: [0, 1, 2]

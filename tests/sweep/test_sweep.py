@@ -59,7 +59,7 @@ def ended(sweep=SWEEP):
         ("xie", 12),
         ("strong_decay", 540),
         ("demo", 18),
-        ("reduced", 60),
+        ("reduced", 36),
     ],
 )
 def test_each_shipped_study_plans(study, runs):

@@ -28,7 +28,7 @@ class Conv3x3(nn.Conv2d):
         height, width = input.shape[2:]
         side, stride = max(height, width), self.stride[0]
         maps, kernel = nhwc(input), nhwc(self.weight)
-        onednn = _suits_onednn(input)
+        onednn = suits_onednn(input)
         if onednn and stride == 1 and 1 < side <= toom_cook.MAX_SIDE:
             return nchw(toom_cook.convolve_whole(maps, kernel))
         if onednn and stride == 1 and toom_cook.MAX_SIDE < width <= toom_cook.MAX_WIDTH:
@@ -51,7 +51,7 @@ class Projection(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         # This gives the gradient the weight's own strides on the axes of length 1 too, as DDP expects.
         weight = self.weight.as_strided(self.weight.shape, self.weight.stride())
-        if _suits_onednn(input) and max(input.shape[2:]) <= SMALL_SIDE:
+        if suits_onednn(input) and max(input.shape[2:]) <= SMALL_SIDE:
             pixels = nhwc(F.avg_pool2d(input, 1, self.stride)).flatten(0, 2)  # Slicing is slower backwards.
             return _as_maps(onednn_linear(pixels, weight.flatten(1)), input, self)
         return F.conv2d(input, weight, stride=self.stride)
@@ -66,7 +66,7 @@ def speed_up_convolutions(network: nn.Module) -> None:
                 module.__class__ = Conv3x3
 
 
-def _suits_onednn(input: Tensor) -> bool:
+def suits_onednn(input: Tensor) -> bool:
     """Whether oneDNN will run this batch eagerly in full float32, which the CPU's short cuts are made for."""
     return bool(
         not torch.compiler.is_compiling()

@@ -26,11 +26,11 @@ def onednn_linear(rows: Tensor, matrix: Tensor, groups: int = 1) -> Tensor:
     On x86 torch gives convolutions to oneDNN, which is fast on every make of CPU, and matrix products to MKL,
     which runs at half that speed on AMD's.
     """
-    # With fewer than 16 images and one thread, torch would pass this on to MKL after all.
-    images = gcd(len(rows), 16)
-    pixels = len(rows) // images
-    grid = rows.reshape(images, -1, 8 if pixels % 8 == 0 else pixels, rows.shape[1])
-    output = F.conv2d(nchw(grid), nchw(matrix[:, None, None]), groups=groups)
+    # oneDNN is quickest on a few tall, narrow images.
+    images = gcd(len(rows), 4)
+    grid = rows.reshape(images, -1, gcd(len(rows) // images, 4), rows.shape[1])
+    # Dilation does nothing to a 1×1 kernel, but without it torch gives so few images to MKL on one thread.
+    output = F.conv2d(nchw(grid), nchw(matrix[:, None, None]), dilation=2, groups=groups)
     return nhwc(output).reshape(len(rows), -1)
 
 
@@ -46,6 +46,6 @@ def dense_matrix(kernel: Tensor, height: int, width: int, stride: int) -> Tensor
 
 def convolve_across_batch(maps: Tensor, kernel: Tensor, stride: int) -> Tensor:
     """Convolve with images as a third, innermost axis: oneDNN then skips the padding of the other two."""
-    stacks = maps.unflatten(0, (-1, gcd(len(maps), 16))).movedim(1, 3).contiguous()
+    stacks = maps.unflatten(0, (-1, gcd(len(maps), 32))).movedim(1, 3).contiguous()
     output = F.conv3d(stacks.movedim(4, 1), nchw(kernel)[..., None], None, (stride, stride, 1), (1, 1, 0))
     return output.permute(0, 4, 2, 3, 1).contiguous().flatten(0, 1)

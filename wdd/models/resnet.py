@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from wdd.errors import require
-from wdd.models.conv import Conv3x3, Projection
+from wdd.models.conv import Conv3x3, Projection, suits_onednn
 from wdd.models.products import nhwc
+from wdd.models.stem import can_fuse, fused_stem
 
 
 class BasicBlock(nn.Module):
@@ -34,7 +35,13 @@ class BasicBlock(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """The network that `resnet18` builds."""
+    """The network that `resnet18` builds.
+
+    Attributes:
+        fuse_stem: Run the stem as one step on a CPU, which has no second derivative. `fit` turns it on.
+    """
+
+    fuse_stem = False
 
     def __init__(self, num_classes: int, stem: Literal["imagenet", "cifar"]) -> None:
         super().__init__()
@@ -56,9 +63,15 @@ class ResNet18(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         images = images.contiguous(memory_format=torch.channels_last)
         # ReLU commutes with the pooling, and after it has a quarter of the values to visit.
-        maps = F.relu(self.maxpool(self.bn1(self.conv1(images))))
+        maps = F.relu(self._stem(images))
         maps = self.layer4(self.layer3(self.layer2(self.layer1(maps))))
         return self.fc(nhwc(maps).mean((1, 2)))
+
+    def _stem(self, images: Tensor) -> Tensor:
+        layers = (self.conv1, self.bn1, self.maxpool)
+        if self.fuse_stem and suits_onednn(images) and can_fuse(images, *layers):
+            return fused_stem(images, self.conv1, self.bn1)
+        return self.maxpool(self.bn1(self.conv1(images)))
 
 
 def resnet18(num_classes: int = 10, stem: Literal["imagenet", "cifar"] = "imagenet") -> ResNet18:

@@ -16,8 +16,8 @@ def aligned(bucket: Bucket, keys: tuple[str, ...]) -> Iterator[list[list[Tensor]
     columns = [bucket.column(key) for key in keys]
     copies = []
     for index, param in enumerate(params):
-        strides = param.stride()
-        if not (param.is_contiguous() or _is_dense(param)):
+        strides, is_contiguous = param.stride(), param.is_contiguous()
+        if not (is_contiguous or _is_dense(param)):
             params[index] = param.clone()
             copies.append((param, params[index]))
             strides = params[index].stride()
@@ -28,6 +28,10 @@ def aligned(bucket: Bucket, keys: tuple[str, ...]) -> Iterator[list[list[Tensor]
                 column[index] = bucket.states[index][key] = torch.empty_like(params[index]).copy_(
                     column[index]
                 )
+        if not is_contiguous and param.is_cpu and param.ndim == 4:
+            # The CPU kernel makes a needless copy unless channels-last tensors are shown to it in memory order.
+            for column in (params, grads, *columns):
+                column[index] = column[index].permute(0, 2, 3, 1)
     tensors = [params, grads, *columns]
     if params[0].is_complex():
         tensors = [[torch.view_as_real(tensor.resolve_conj()) for tensor in column] for column in tensors]

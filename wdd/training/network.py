@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from wdd.errors import InputError, require
 from wdd.models.conv import speed_up_convolutions
+from wdd.models.resnet import ResNet18
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def fit_to_images(network: nn.Module, image_size: tuple[int, int], num_classes: 
         except RuntimeError:  # it calls `view` on its feature maps
             return torch.contiguous_format
     speed_up_convolutions(network)  # they give channels-last maps
+    if isinstance(network, ResNet18):
+        network.fuse_stem = True
     return torch.channels_last
 
 
