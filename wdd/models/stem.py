@@ -1,8 +1,8 @@
 """The ImageNet stem's convolution, batch norm and max-pool as one step, a few images at a time.
 
 The convolution's output is the network's largest tensor, and stock layers stream it through memory about ten
-times a step. Here it is written once and read once; all other work happens while a chunk is in the CPU's cache.
-Batch norm's scale and shift keep the order of a channel's values, or reverse it, so they can follow the pooling.
+times a step. Here it is written once and read once, and all other work is done on a chunk in the CPU's cache.
+Batch norm's scale and shift keep or reverse the order of a channel's values, so they can follow the pooling.
 """
 
 from typing import Any

@@ -29,7 +29,7 @@ def aligned(bucket: Bucket, keys: tuple[str, ...]) -> Iterator[list[list[Tensor]
                     column[index]
                 )
         if not is_contiguous and param.is_cpu and param.ndim == 4:
-            # The CPU kernel makes a needless copy unless channels-last tensors are shown to it in memory order.
+            # The CPU kernel makes a needless copy unless it sees channels-last tensors in memory order.
             for column in (params, grads, *columns):
                 column[index] = column[index].permute(0, 2, 3, 1)
     tensors = [params, grads, *columns]
