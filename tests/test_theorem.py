@@ -18,7 +18,7 @@ any_lrs = st.lists(st.floats(1e-3, 1), min_size=2, max_size=8)
 
 
 def bumpy(centre):
-    return lambda theta: (theta - centre).square().sum() / 2 + theta.sin().prod()
+    return lambda theta: (theta - centre).square().sum() / 2 + (theta.sin() * theta.roll(1).cos()).sum()
 
 
 def regularised_norm(loss, theta, factor):

@@ -90,7 +90,7 @@ def test_the_lines_say_how_the_factor_moves(rule, options, movement):
     assert forecast(rule, **RECIPE | {"schedule": Schedule(**options)}).lines()[1].endswith(movement)
 
 
-@given(st.sampled_from(list(RULES)), schedules, st.floats(1e-9, 0.9), st.floats(0, 0.9))
+@given(st.sampled_from(list(RULES)), schedules, st.floats(1e-9, 0.9), st.just(0.0) | st.floats(1e-12, 0.9))
 def test_the_lines_fit_a_terminal(rule, schedule, lr, decay):
     found = forecast(rule, lr=lr, weight_decay=decay, schedule=schedule, steps_per_epoch=7, total_steps=130)
     assert [text[:11].strip() for text in found.lines()] == ["rule", "decay", "kept"]

@@ -40,7 +40,7 @@ def fused_stem(images: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> Tensor:
         with torch.no_grad():
             norm.running_mean.lerp_(mean * signs, norm.momentum)
             norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
-            norm.num_batches_tracked += 1  # type: ignore[operator]
+            norm.get_buffer("num_batches_tracked").add_(1)
     else:
         pooled = torch.cat([F.max_pool2d(F.conv2d(chunk, filters, **_CONV), 3, 2, 1) for chunk in chunks])
         mean, variance = norm.running_mean * signs, norm.running_var

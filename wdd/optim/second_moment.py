@@ -43,7 +43,7 @@ def _total(group: Group, bucket: Bucket) -> Tensor:
         totals = sums(list(updated))
     elif squares[0].is_cpu:
         # Σv follows the same recurrence as v, so carrying it saves a pass over v.
-        known = [state.get("square_sum") for state in bucket.states]
+        known: list[Any] = [state.get("square_sum") for state in bucket.states]
         before = sums(squares).tolist() if None in known else known
         pairs = zip(before, sums_of_squares(grads).tolist(), strict=True)
         bucket.square_sums = [beta * old + (1 - beta) * new for old, new in pairs]

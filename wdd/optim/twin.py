@@ -44,7 +44,7 @@ class Twin:
     def step(self, gradient: Tensor) -> Tensor:
         """Take one step, and return the new weight."""
         self.weight.grad = gradient.to_sparse() if self._sparse else gradient.clone()
-        self._optimizer.step(closure=lambda: torch.ones(()))  # type: ignore[call-overload]
+        self._optimizer.step(closure=lambda: torch.ones(()))  # type: ignore[arg-type, return-value]
         return self.weight.detach().clone()
 
     @property
@@ -97,7 +97,7 @@ def _build(optimizer: Optimizer, group: Group) -> Optimizer:
 
 
 def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
-    copies = {}
+    copies: dict[str, Any] = {}
     for name, value in values.items():
         if name in _SWITCHED_OFF:
             copies[name] = False
