@@ -49,7 +49,8 @@ def main() -> int:
         subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode
         == 0
     )
-    tests = ["-m", "gpu"] if has_gpu else ["tests/training/test_fast_paths.py"]
+    on_gpu = ["-m", "gpu", "--continue-on-collection-errors"]
+    tests = on_gpu if has_gpu else ["tests/training/test_fast_paths.py"]
     report: dict[str, Any] = {"device": "cuda" if has_gpu else "cpu"}
     for part, limit in LIMITS.items():
         timing = ["-m", "benchmarks", part if has_gpu else _ON_A_CPU.get(part, part), "--data", source]
