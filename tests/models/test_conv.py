@@ -104,7 +104,7 @@ def test_torch_func_differentiates_it():
     conv, images = Conv3x3(4, 4), torch.randn(MIN_BATCH, 4, 4, 4)
     actual = torch.func.grad(lambda x: conv(x).square().sum())(images)
     expected = torch.func.grad(lambda x: F.conv2d(x, conv.weight, padding=1).square().sum())(images)
-    assert relative_error(actual, expected) < tolerance
+    assert relative_error(actual, expected) < 1e-5
 
 
 @pytest.mark.parametrize(
