@@ -1,15 +1,12 @@
-"""What the two monitors add to training: `python -m benchmarks.monitors`.
+"""What the two monitors add to training.
 
 Epochs with and without the monitors take turns within one fit. Their ratio is the direct measure, but a 1%
 difference drowns in the noise of so few epochs. So the time inside the monitors' hooks is taken as well.
 """
 
-import json
-import logging
 import statistics
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +16,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
 
 import wdd
+from benchmarks.figures import spread
 
 _INTERVAL = 50
 _HOOKS = (
@@ -89,15 +87,11 @@ def _overhead(module: _Module, batch: tuple[Tensor, Tensor], pairs: int) -> dict
     return {
         "epoch_pairs": pairs,
         "seconds_per_step": statistics.median(plain) / _INTERVAL,
-        "percent_in_hooks": _spread([100 * hooks / (seconds - hooks) for seconds, hooks in monitored]),
-        "percent_end_to_end": _spread(
+        "percent_in_hooks": spread([100 * hooks / (seconds - hooks) for seconds, hooks in monitored]),
+        "percent_end_to_end": spread(
             [100 * (seconds / base - 1) for (seconds, _), base in zip(monitored, plain, strict=True)]
         ),
     }
-
-
-def _spread(values: list[float]) -> dict[str, float]:
-    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
 
 
 def measure() -> dict[str, Any]:
@@ -117,9 +111,3 @@ def measure() -> dict[str, Any]:
         "resnet18": _overhead(_Module(resnet, own), (images, labels), pairs=4),
         "tensors_1000": _overhead(_Module(deep, foreign), (torch.randn(64, 16), labels), pairs=7),
     }
-
-
-if __name__ == "__main__":
-    logging.disable(logging.INFO)
-    warnings.filterwarnings("ignore", module="lightning")
-    print(json.dumps(measure(), indent=2))

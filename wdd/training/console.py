@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from wdd.decay.forecast import Forecast
+from wdd.decay.wording import line
 from wdd.progress import progress_bar
 from wdd.runs.folder import Result, RunFolder
 from wdd.training.devices import device_name
@@ -50,8 +51,10 @@ class Console(Callback):
             "steps": f"{length.total_steps:,}, {length.steps_per_epoch:,} an epoch{resumed}",
             "device": f"{device_name(module.device, trainer.world_size)}, precision {trainer.precision}",
         }
-        rule = self._forecast.lines() if self._forecast else [f"{'rule':11}{module.flags['optimizer']}'s own"]
-        return [*rule, *(f"{label:11}{text}" for label, text in lines.items())]
+        rule = (
+            self._forecast.lines() if self._forecast else [line("rule", f"{module.flags['optimizer']}'s own")]
+        )
+        return [*rule, *(line(label, text) for label, text in lines.items())]
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         self._bar.update(self._task, completed=trainer.global_step)
@@ -74,7 +77,7 @@ class Console(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._bar.stop()
         if trainer.global_step < (planned := pl_module.length.total_steps):
-            print(f"{'ended':11}by a callback, after {trainer.global_step:,} of {planned:,} steps")
+            print(line("ended", f"by a callback, after {trainer.global_step:,} of {planned:,} steps"))
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         self._bar.stop()
@@ -83,14 +86,17 @@ class Console(Callback):
 def print_ending(result: Result, folder: RunFolder, cause: str = "") -> None:
     if result.status == "diverged":
         print(
-            f"{'diverged':11}at step {result.diverged_step:,}{cause and ': '}{cause}. There is no test error."
+            line(
+                "diverged",
+                f"at step {result.diverged_step:,}{cause and ': '}{cause}. There is no test error.",
+            )
         )
     else:
-        print(f"{'test error':11}{result.final_test_error:.2%}, after {result.seconds:.0f} s")
+        print(line("test error", f"{result.final_test_error:.2%}, after {result.seconds:.0f} s"))
     logs = next((parent for parent in folder.path.parents if parent.name == "lightning_logs"), folder.path)
-    print(f"{'folder':11}{folder.path}")
-    print(f"{'curves':11}tensorboard --logdir {_quoted(logs)}")
-    print(f"{'':11}then open http://localhost:6006/#custom_scalars")
+    print(line("folder", f"{folder.path}"))
+    print(line("curves", f"tensorboard --logdir {_quoted(logs)}"))
+    print(line("", "then open http://localhost:6006/#custom_scalars"))
 
 
 def print_resume(folder: RunFolder, needs_config: bool) -> None:

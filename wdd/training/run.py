@@ -16,6 +16,7 @@ from wdd import __version__
 from wdd.data import ImageData, load_data
 from wdd.decay.forecast import Forecast
 from wdd.decay.rules import DecayTooStrongError
+from wdd.decay.wording import line
 from wdd.errors import InputError, require
 from wdd.runs.folder import Result, RunFolder
 from wdd.training import resume
@@ -208,7 +209,7 @@ def score_checkpoint(setup: Setup) -> bool:
     if not trainer.is_global_zero:
         return True
     if math.isfinite(scores["test/loss"]):
-        print(f"{'weights':11}after {checkpoint['global_step']:,} steps")
-        print(f"{'test error':11}{scores['test/error']:.2%} of {len(data.test):,} images")
-        print(f"{'test loss':11}{scores['test/loss']:.4f}")
+        print(line("weights", f"after {checkpoint['global_step']:,} steps"))
+        print(line("test error", f"{scores['test/error']:.2%} of {len(data.test):,} images"))
+        print(line("test loss", f"{scores['test/loss']:.4f}"))
     return math.isfinite(scores["test/loss"])

@@ -14,6 +14,7 @@ from wdd.data import DataSettings
 from wdd.data.settings import NAMED_SOURCES
 from wdd.decay.length import DEFAULT_EPOCHS
 from wdd.decay.schedules import Schedule
+from wdd.decay.settings import schedule_of
 from wdd.errors import InputError, require
 from wdd.runs.folder import RunFolder
 from wdd.runs.identity import defining_settings, identity
@@ -52,7 +53,7 @@ class Setup:
 
     @property
     def schedule(self) -> Schedule:
-        return Schedule(**section(self.flags, "schedule"))
+        return schedule_of(self.flags)
 
     @property
     def data(self) -> DataSettings:
