@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 from torch import nn, optim
@@ -46,6 +47,19 @@ class Faulty(nn.Sequential):
             if self.fault == "kill":
                 signal.raise_signal(signal.SIGKILL)
             raise ArithmeticError("planted fault")
+        return super().forward(images)
+
+
+class Stalling(nn.Sequential):
+    """Crawls in training while the file `stall` exists, so that no run ends before a test has acted on it."""
+
+    def __init__(self, num_classes, seconds=0.3):
+        super().__init__(*tiny(num_classes))
+        self.seconds = seconds
+
+    def forward(self, images):
+        if self.training and Path("stall").exists():
+            time.sleep(self.seconds)
         return super().forward(images)
 
 

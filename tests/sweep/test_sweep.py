@@ -269,14 +269,18 @@ def test_crashes_stop_no_other_run_and_are_named(capsys, monkeypatch):
 
 
 def test_killed_then_run_twice_at_once_it_gives_an_unbroken_sweeps_results():
-    write_study(set={"trainer.max_epochs": 40}, seeds=list(range(5)))
+    stalling = {"model.network": "tests.networks.Stalling", "trainer.max_epochs": 40}
+    write_study(set=stalling, grid={"model.network_args.seconds": [0, 0.3]}, seeds=[0, 1, 2])
     assert wdd("sweep", "study.yaml", "--trainer.default_root_dir", "unbroken") == 0
+    Path("stall").touch()
     process = launch("wdd", "sweep", "study.yaml", "--checkpoint_seconds", 0.01)
-    wait_for(lambda: ended() and list(SWEEP.glob("*seed=1*/checkpoints/last.ckpt")))
+    wait_for(lambda: list(SWEEP.glob("*seconds=0.3*/checkpoints/last.ckpt")))
     for each in [process, *psutil.Process(process.pid).children()][::-1]:
         each.send_signal(signal.SIGKILL)
     finish(process, -signal.SIGKILL)
     before = ended()
+    assert before
+    Path("stall").unlink()
 
     other = launch("wdd", "sweep", "study.yaml")
     assert wdd("sweep", "study.yaml") == 0
@@ -285,7 +289,7 @@ def test_killed_then_run_twice_at_once_it_gives_an_unbroken_sweeps_results():
     assert ended().keys() == ended("unbroken" / SWEEP).keys()
     assert all(metrics(SWEEP / name) == metrics("unbroken" / SWEEP / name) for name in ended())
     logs = [(SWEEP / name / "log.txt").read_text() for name in ended()]
-    assert [log.count("tensorboard --logdir") for log in logs] == [1] * 5
+    assert [log.count("tensorboard --logdir") for log in logs] == [1] * 6
     assert sum("resuming at step" in log for log in logs) == 1
 
 

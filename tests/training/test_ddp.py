@@ -80,15 +80,14 @@ def test_a_run_that_diverges_on_two_ranks_is_recorded_once():
 
 def test_three_ranks_resume_exactly():
     """With three ranks the order of a sum matters, which it does not with two."""
-    command = ["wdd", "fit", *TINY, *AUGMENTED, "--trainer.max_epochs", 30, "--trainer.devices", 3]
+    network = ["--model.network", "tests.networks.Stalling"]
+    command = ["wdd", "fit", *TINY, *AUGMENTED, *network, "--trainer.max_epochs", 10, "--trainer.devices", 3]
     finish(launch(*command, "--run_dir", "unbroken"))
+    Path("stall").touch()
     process = launch(*command, "--run_dir", "run")
     wait_for(Path("run/checkpoints/last.ckpt").exists)
     process.send_signal(signal.SIGTERM)
     finish(process, 143)
-    finish(
-        launch(
-            "wdd", "fit", "--ckpt_path", "run/checkpoints/last.ckpt", "--model.network", "tests.networks.tiny"
-        )
-    )
+    Path("stall").unlink()
+    finish(launch("wdd", "fit", "--ckpt_path", "run/checkpoints/last.ckpt", *network))
     assert_same_run("run", "unbroken")

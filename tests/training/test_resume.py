@@ -83,7 +83,7 @@ def test_the_printed_command_goes_on(signals, capsys, network):
 
 
 def test_twenty_kills_at_random_moments_change_nothing():
-    arguments = [*AUGMENTED, "--trainer.max_epochs", 40, "--trainer.log_every_n_steps", 1]
+    arguments = [*AUGMENTED, "--trainer.max_epochs", 120, "--trainer.log_every_n_steps", 1]
     fit("unbroken", *arguments)
     moments, path = random.Random(0), Path(LAST)
     for _ in range(20):

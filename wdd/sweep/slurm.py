@@ -1,9 +1,9 @@
 """A sweep as a Slurm job array. Each job supervises workers of its own, on the same list of runs."""
 
-import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +23,18 @@ FOLDER = "slurm"
 _TIME_LIMIT_WARNING = 128 + getattr(signal, "SIGUSR2", 0)
 _SECONDS_BETWEEN_LOOKS = 2
 _LOOKS_BETWEEN_QUERIES = 5
+_WANTS_MORE_TIME = 75
+# Slurm forgets a pre-empted job that ends within its grace time. The shell asks for the requeue, since the
+# signal can come before Python is ready for it. A job that is not RUNNING is cancelled or requeued already.
+_REQUEUE = f"""\
+status=$?
+element=${{SLURM_ARRAY_JOB_ID:+${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID}}
+job=${{element:-$SLURM_JOB_ID}}
+preempted_at=$(squeue --noheader --jobs "$job" --states RUNNING --Format PreemptTime)
+if [[ $preempted_at == *[0-9]* || ( -n $preempted_at && $status == {_WANTS_MORE_TIME} ) ]]; then
+    scontrol requeue "$job"
+fi
+exit $status"""
 
 
 @dataclass
@@ -75,7 +87,8 @@ def submit(tasks: Sequence[Task], options: SlurmOptions, workers: int | None, sw
         time=None,  # the partition's own limit, in place of submitit's five minutes
         array_parallelism=jobs,
         stderr_to_stdout=True,
-        setup=options.setup,
+        setup=[*options.setup, "set +e"],
+        teardown=[_REQUEUE],
         additional_parameters={"requeue": True} | options.sbatch,
     )
     try:
@@ -87,17 +100,14 @@ def submit(tasks: Sequence[Task], options: SlurmOptions, workers: int | None, sw
 
 def _job(tasks: Sequence[Task], workers: int | None) -> None:
     stop = StopRequest()
-    # Slurm sends SIGTERM on pre-emption and requeues the job itself. Before the time limit it sends SIGUSR2.
     signal.signal(signal.SIGUSR2, lambda *_: setattr(stop, "exit_status", _TIME_LIMIT_WARNING))
     supervisor = Supervisor(tasks, stop, lambda task: None, patient=False)
     with stop.listening():
         supervisor.run(worker_environments(workers, torch.cuda.device_count(), torch.get_num_threads()))
-    # A job that kept nothing of its time would be requeued for ever.
-    if stop.exit_status == _TIME_LIMIT_WARNING and supervisor.has_progressed:
-        array, index = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
-        subprocess.run(
-            ["scontrol", "requeue", f"{array}_{index}" if array else os.environ["SLURM_JOB_ID"]], check=True
-        )
+    if stop.exit_status == _TIME_LIMIT_WARNING:
+        # A job that kept nothing of its time would be requeued for ever.
+        stuck = "Not requeued: the time limit came before any result or checkpoint. Raise --slurm.time."
+        sys.exit(_WANTS_MORE_TIME if supervisor.has_progressed else stuck)
 
 
 def follow(job_id: str, tasks: Sequence[Task], stop: StopRequest, on_settled: Callable[[Task], None]) -> None:
