@@ -1,6 +1,8 @@
+import struct
+
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import center_crop, resize
 
@@ -43,11 +45,63 @@ def test_a_black_drawing_on_a_transparent_ground_stays_visible():
     assert_decodes_to(encode(drawing), (255 - GREY).repeat(3, axis=2))
 
 
-@pytest.mark.parametrize(("format", "options"), [("PNG", {}), ("TIFF", {}), ("WEBP", {"lossless": True})])
-def test_a_photo_is_turned_upright(format, options):
+@pytest.mark.parametrize("format", ["JPEG", "WEBP"])
+def test_a_photo_is_turned_upright(format):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    assert_decodes_to(encode(np.rot90(COLOUR), format, exif=exif, **options), COLOUR)
+    stored = read_pixels(Encoded("image", encode(COLOUR, format)), None)
+    assert_decodes_to(encode(COLOUR, format, exif=exif), np.rot90(stored, -1))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+@pytest.mark.parametrize(("stored", "shown"), [(COLOUR, COLOUR), (GREY[:, :, 0],) * 2, (DEEP, GREY[:, :, 0])])
+def test_every_orientation_of_a_file(root, orientation, format, stored, shown):
+    reference = Image.fromarray(shown)
+    exif = reference.getexif()
+    exif[ExifTags.Base.Orientation] = orientation
+    file = Encoded(str(write(root / "image", encode(stored, format, exif=exif))))
+    expected = np.atleast_3d(ImageOps.exif_transpose(reference))
+    np.testing.assert_array_equal(read_pixels(file, None), expected, strict=True)
+    assert read_shape(file) == expected.shape
+
+
+def tiff(tags, data=b""):
+    """TIFF's structure, which is also EXIF's: the data from byte 8, then the tags, each one short integer."""
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in sorted(tags.items()))
+    return (
+        b"II*\0" + struct.pack("<I", 8 + len(data)) + data + struct.pack("<H", len(tags)) + entries + bytes(4)
+    )
+
+
+def test_a_tag_of_the_wrong_type_does_not_spoil_a_photo():
+    text_as_resolution = struct.pack("<HHI4s", ExifTags.Base.XResolution, 2, 3, b"72")
+    exif = (
+        tiff({ExifTags.Base.Orientation: 6, ExifTags.Base.XResolution: 0})[:-16]
+        + text_as_resolution
+        + bytes(4)
+    )
+    assert_decodes_to(encode(np.rot90(COLOUR), exif=exif), COLOUR)
+
+
+@pytest.mark.parametrize(
+    ("bits", "zero", "data"), [(12, "black", "fff400000000"), (16, "white", "0000ffbfffffffff")]
+)
+def test_a_deep_tiff_spans_black_to_white(bits, zero, data):
+    tag, data = ExifTags.Base, bytes.fromhex(data)
+    tags = {
+        tag.ImageWidth: 4,
+        tag.ImageLength: 1,
+        tag.BitsPerSample: bits,
+        tag.PhotometricInterpretation: ["white", "black"].index(zero),
+        tag.StripOffsets: 8,
+        tag.StripByteCounts: len(data),
+    }
+    assert_decodes_to(tiff(tags, data), np.uint8([[[255], [64], [0], [0]]]))
+
+
+def test_a_deep_pngs_transparent_shade_is_white():
+    assert_decodes_to(encode(np.uint16([[0, 1, 1000]]), transparency=0), np.uint8([[[255], [0], [3]]]))
 
 
 def test_pixels_with_no_known_range_are_refused():

@@ -22,7 +22,7 @@ from wdd.data.split import Split
 from wdd.errors import InputError, require
 
 # Raise this whenever the same files would decode to something else.
-FORMAT = 1
+FORMAT = 2
 
 
 class Decoded(NamedTuple):
@@ -35,10 +35,10 @@ class Decoded(NamedTuple):
 def load_decoded(name: str, image_size: int | None, cache_dir: Path) -> Decoded:
     try:
         return _load_or_decode(name, image_size, cache_dir)
-    except OSError as error:
-        # The sources report their own files' errors, so this one is the cache's.
+    except (OSError, UnicodeEncodeError) as error:
+        # The sources report their own files' errors, so this one is the cache's. torch maps only UTF-8 paths.
         raise InputError(
-            f"Cannot write the data cache in {cache_dir}: {error.strerror or error}.\n"
+            f"Cannot write the data cache in {cache_dir}: {getattr(error, 'strerror', None) or error}.\n"
             "Give another folder with --data.cache_dir or $WDD_CACHE_DIR."
         ) from error
 

@@ -44,7 +44,7 @@ def decode(source: Source, image_size: int | None, cache: Path) -> tuple[Split, 
         shape = Shape(height, width, max(shape.channels for shape in seen))
         count = len(raw.train.labels) + len(raw.test.labels)
         size = count * height * width * shape.channels
-        require_host_memory(size, f"--data.source {source.name} ({count:,} images of {width}×{height})")
+        require_host_memory(size, f"--data.source {source.name} ({count:,} images of {height}×{width})")
         require_disk(size, cache)
         try:
             train, test = (_decode_split(split, shape, side, threaded) for split in (raw.train, raw.test))

@@ -3,10 +3,11 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from wdd.data.sources.source import Encoded
 from wdd.errors import InputError
@@ -16,7 +17,18 @@ Image.init()
 _FORMATS: list[str] = [
     name for name in ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF") if name in Image.OPEN
 ]
+# By EXIF orientation. ImageOps.exif_transpose also rewrites the other tags, and fails on a camera's odd ones.
+_UPRIGHT: dict[object, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _QUARTER_TURNS = (5, 6, 7, 8)
+_WHITE_IS_ZERO = 0
 
 
 class Shape(NamedTuple):
@@ -29,7 +41,7 @@ def read_shape(encoded: Encoded) -> Shape:
     """The shape that `read_pixels` gives without resizing, from the header where the format allows."""
     with _opened(encoded) as image:
         width, height = image.size
-        if "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
+        if _orientation(image) in _QUARTER_TURNS:
             width, height = height, width
         return Shape(height, width, 1 if _is_grey(image) else 3)
 
@@ -43,9 +55,10 @@ def read_pixels(encoded: Encoded, side: int | None) -> np.ndarray:
             # A JPEG can skip most of the detail that resizing would discard.
             image.draft(None, (2 * side, 2 * side))
         image.load()
-        if "exif" in image.info:
-            ImageOps.exif_transpose(image, in_place=True)
+        turn = _UPRIGHT.get(_orientation(image))
         image = _eight_bit(image)
+        if turn is not None:
+            image = image.transpose(turn)
         if side and image.size != (side, side):
             image = ImageOps.fit(image, (side, side), Image.Resampling.BICUBIC)
         return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1)
@@ -58,7 +71,11 @@ def _opened(encoded: Encoded) -> Iterator[Image.Image]:
         if isinstance(content, np.ndarray):
             yield Image.fromarray(content)
         else:
-            with Image.open(name if content is None else io.BytesIO(content), formats=_FORMATS) as image:
+            # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is turned.
+            with (
+                Path(name).open("rb") if content is None else io.BytesIO(content) as file,
+                Image.open(file, formats=_FORMATS) as image,
+            ):
                 yield image
     except UnidentifiedImageError as error:
         raise InputError(f"{name} is corrupt, or in none of these formats: {', '.join(_FORMATS)}.") from error
@@ -67,17 +84,36 @@ def _opened(encoded: Encoded) -> Iterator[Image.Image]:
         raise InputError(f"{name} is corrupt or unreadable: {error}") from error
 
 
+def _orientation(image: Image.Image) -> object:
+    """None for a TIFF, which Pillow turns by itself."""
+    return image.getexif().get(ExifTags.Base.Orientation) if "exif" in image.info else None
+
+
 def _is_grey(image: Image.Image) -> bool:
     return Image.getmodebase(image.mode) == "L"
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    # Pillow's own conversion clips deeper pixels to 255.
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return _upper_bits(image)
     if image.mode in ("I", "F"):
-        raise ValueError("its 32-bit pixels have no known range. Save it with 8 or 16 bits.")
+        raise ValueError(
+            "its signed or 32-bit pixels have no known range. Save it with 8 or 16 unsigned bits."
+        )
     mode = "L" if _is_grey(image) else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)
+
+
+def _upper_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep grey to 255, and it hands over a deep TIFF's numbers as stored."""
+    values = np.asarray(image)
+    tags = getattr(image, "tag_v2", {})
+    bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
+    pixels = (values >> (bits - 8)).astype(np.uint8)
+    if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
+        pixels = 255 - pixels
+    if "transparency" in image.info:
+        pixels[values == image.info["transparency"]] = 255
+    return Image.fromarray(pixels)
