@@ -73,6 +73,23 @@ def test_new_content_with_the_old_size_and_date_is_noticed(root, load, cache):
     assert_holds(before)
 
 
+def test_a_link_that_is_pointed_at_a_file_of_the_same_size_and_times(root, load, tmp_path, monkeypatch):
+    images = DATA["train"][0][:2]
+    targets = [write(tmp_path / f"{place}.bmp", encode(image, "BMP")) for place, image in enumerate(images)]
+    link, stat = write_folders(root) / "train/ant/0000.png", os.stat
+
+    def in_one_tick(path, **how):
+        return stat(
+            targets[0] if str(path) == str(link) and how.get("follow_symlinks", True) else path, **how
+        )
+
+    monkeypatch.setattr(os, "stat", in_one_tick)
+    for target, image in zip(targets, images, strict=True):
+        link.unlink()
+        link.symlink_to(target)
+        np.testing.assert_array_equal(load(root).train.images[0], image)
+
+
 def test_added_removed_and_renamed_files_are_noticed(root, load):
     load(write_folders(root))
     shutil.copy(root / "train/ant/0000.png", root / "train/ant/new.png")
@@ -148,6 +165,13 @@ def test_the_flag_wins_over_the_variable(root, load, refusal, cache, tmp_path):
     assert list((tmp_path / "chosen").rglob("*.pt"))
     assert not cache.exists()
     assert "Cannot write the data cache" in refusal(root, cache_dir=str(write(tmp_path / "file", b"")))
+    assert "Cannot write the data cache" in refusal(root, cache_dir=str(tmp_path / os.fsdecode(b"caf\xe9")))
+
+
+def test_a_tilde_that_names_no_user_is_a_plain_name_as_in_a_shell(root, load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    load(write_folders(root), cache_dir="~no-such-user")
+    assert list((tmp_path / "~no-such-user").rglob("*.pt"))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

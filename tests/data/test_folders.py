@@ -86,14 +86,23 @@ def test_no_test_images(root, refusal):
     assert "none in test/CLASS/" in refusal(write_folders(root, {"train": DATA["train"]}))
 
 
-@pytest.mark.parametrize(("name", "target"), [("loop", "."), ("gone.png", "nowhere.png")])
-def test_broken_links(root, refusal, name, target):
-    (write_folders(root) / "train/ant" / name).symlink_to(target)
-    assert str(root / "train/ant" / name) in refusal(root)
+def test_a_link_that_loops(root, refusal):
+    (write_folders(root) / "train/ant/loop").symlink_to(".")
+    assert f"{root / 'train/ant/loop'} is a link to a folder that contains it" in refusal(root)
 
 
-def test_an_image_format_that_cannot_be_read_is_not_passed_over(root, refusal):
-    photo = write(write_folders(root) / "train/ant/photo.HEIC", b"\0\0\0\x18ftypheic")
+@pytest.mark.parametrize("name", ["train/ant/gone.png", "train/ant/more", "train/dog", "test"])
+def test_a_broken_link_is_not_passed_over(root, load, refusal, name):
+    write_folders(root, {"train": DATA["train"], "val": DATA["test"]})
+    (root / "latest-run").symlink_to("nowhere")
+    assert_holds(load(root))
+    (root / name).symlink_to("nowhere")
+    assert f"{root / name} is a broken link" in refusal(root)
+
+
+@pytest.mark.parametrize(("suffix", "content"), [("HEIC", b"\0\0\0\x18ftypheic"), ("jp2", b"\0\0\0\x0cjP  ")])
+def test_an_image_format_that_cannot_be_read_is_not_passed_over(root, refusal, suffix, content):
+    photo = write(write_folders(root) / f"train/ant/photo.{suffix}", content)
     assert str(photo) in refusal(root)
 
 
@@ -106,4 +115,6 @@ def test_what_is_no_data_set(root, refusal):
 def test_several_data_sets(root, refusal):
     write_folders(root / "one")
     write_parquet(root / "two" / "data")
-    assert f"alone in its folder:\n  {root / 'one'}\n  {root / 'two/data'}" in refusal(root)
+    assert f"alone in its folder:\n  {root / 'one'} (0000.png)\n  {root / 'two/data'} (train-0" in refusal(
+        root
+    )

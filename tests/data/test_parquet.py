@@ -29,6 +29,7 @@ def with_test_shard(root, images=IMAGES, labels=LABELS, **options):
         "data/{split}-{shard:05}-of-00003-9f{shard}c1.parquet",
         "snapshots/0b27/plain_text/{split}-{from_one}-of-3.PARQUET",
         "default/{split}/{shard:04}.parquet",
+        "{split}.parquet/part.{shard}.parquet",
         "my data 猫 [1]/pets_{split}_{from_one}.parquet",
     ],
 )
@@ -102,6 +103,42 @@ def test_a_number_in_a_lone_files_name_is_no_shard_number(root, load):
 def test_no_shard_is_counted_twice(root, refusal, copy):
     shutil.copy(write_parquet(root) / SHARD, root / copy)
     assert copy in refusal(root)
+
+
+@pytest.mark.parametrize("other", ["train_10k.parquet", "train/data.parquet"])
+def test_a_whole_split_is_not_joined_to_another_copy(root, refusal, other):
+    write_shard(with_test_shard(root) / other, *DATA["train"])
+    assert "is not the split's only file" in refusal(root)
+
+
+@pytest.mark.parametrize("name", ["train_part2.parquet", "test2.parquet", "train/more/0003.parquet"])
+def test_a_file_that_may_be_a_shard_is_not_passed_over(root, refusal, name):
+    write_shard(write_parquet(root, name="{split}/{shard:04}.parquet") / name, IMAGES, LABELS)
+    assert str(root / name) in refusal(root)
+
+
+def test_other_splits_are_unused(root, load):
+    for name in ("train_extra-00000-of-00001", "unlabeled", "latest"):
+        write_shard(root / f"{name}.parquet", IMAGES, LABELS)
+    assert_holds(load(write_parquet(root)))
+
+
+@pytest.mark.parametrize("about", ["[]", '{"info": null}', '{"info": {"features": {"label": null}}}'])
+def test_metadata_that_declares_nothing(root, load, about):
+    for shard in list(with_test_shard(root).iterdir()):
+        pq.write_table(pq.read_table(shard).replace_schema_metadata({"huggingface": about}), shard)
+    assert load(root).classes == ["0", "1", "2"]
+
+
+def test_a_blank_name_is_no_class(root, refusal):
+    for split in DATA:
+        write_shard(root / f"{split}.parquet", IMAGES, [*"aabb", "", " "], classes=None)
+    assert "train.parquet, row 4 has no label" in refusal(root)
+
+
+def test_a_name_that_is_not_declared(root, refusal):
+    message = refusal(with_test_shard(root, labels=[*CLASSES, "dog", "ant", "ant"]))
+    assert "row 3: label 'dog' is not among the class names" in message
 
 
 @pytest.mark.parametrize("split", ["train", "test"])

@@ -29,7 +29,8 @@ class ImageData:
 def load_data(settings: DataSettings) -> ImageData:
     """Load `settings.source`, decoding it only if the cache has no current copy."""
     cache_dir = settings.cache_dir or os.environ.get("WDD_CACHE_DIR") or platformdirs.user_cache_dir("wdd")
-    whole = load_decoded(settings.source, settings.image_size, Path(cache_dir).expanduser())
+    cache_dir = os.path.expanduser(cache_dir)  # noqa: PTH111 (Path's raises on ~unknown)
+    whole = load_decoded(settings.source, settings.image_size, Path(cache_dir))
     require_host_memory(
         whole.train.images.nbytes + whole.test.images.nbytes, f"--data.source {settings.source}"
     )

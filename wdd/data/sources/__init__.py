@@ -42,13 +42,13 @@ def _find_local(name: str) -> Source:
     require(
         found,
         f"--data.source {name} holds no data set. It needs one of:\n"
-        "  Parquet files named train-*.parquet and test-*.parquet\n"
+        "  Parquet files named train.parquet and test.parquet, or numbered: train-0.parquet and so on\n"
         "  images in train/CLASS/ and test/CLASS/\n"
         "  torchvision's files for CIFAR-10, CIFAR-100 or (Fashion-)MNIST",
     )
     names = [
         f"--data.source {name} holds several data sets. Give one that is alone in its folder:",
-        *(one.name for one in found),
+        *(f"{one.name} ({Path(one.states[0].path).name})" for one in found),
     ]
     require(len(found) == 1, "\n  ".join(names))
     return found[0]

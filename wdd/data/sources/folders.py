@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from wdd.data.sources.source import (
+    SPLIT_NAMES,
     TEST_NAMES,
     TRAIN_NAMES,
     Encoded,
@@ -13,6 +14,8 @@ from wdd.data.sources.source import (
     RawSplit,
     Source,
     file_states,
+    files_below,
+    is_folder,
     listed_split,
     plain_name,
     require_same_classes,
@@ -20,17 +23,22 @@ from wdd.data.sources.source import (
 )
 from wdd.errors import require
 
-# The last three cannot be decoded. They are listed so that they are refused, not passed over as stray files.
 _SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif", ".jxl"),
+    *(".ppm", ".pgm", ".pbm", ".pnm"),
+    # These are not decoded. They are listed so that they are refused, not passed over as stray files.
+    *(".heic", ".heif", ".jxl", ".jp2", ".j2k", ".tga"),
 )
 
 ByClass = dict[str, list[str]]
 
 
 def find(folder: Path, entries: list[os.DirEntry[str]]) -> Iterator[Source]:
-    subfolders = {entry.name.lower(): entry.path for entry in entries if entry.is_dir()}
+    subfolders = {
+        entry.name.lower(): entry.path
+        for entry in entries
+        if entry.name.lower() in SPLIT_NAMES and is_folder(entry)
+    }
     train_folder, train = _first_labelled(subfolders, TRAIN_NAMES)
     if not train:
         return
@@ -55,21 +63,11 @@ def _first_labelled(subfolders: dict[str, str], names: tuple[str, ...]) -> tuple
 
 def _list_classes(folder: str) -> ByClass:
     by_class: ByClass = {}
-    for entry in filter(os.DirEntry.is_dir, visible(folder)):
+    for entry in filter(is_folder, visible(folder)):
         name = plain_name(entry)
         require(name not in by_class, f"{folder} has two folders for the class {name!r}. Keep one.")
-        by_class[name] = list(_images(entry.path))
+        by_class[name] = list(files_below(entry.path, _SUFFIXES))
     return by_class
-
-
-def _images(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    require(real not in above, f"{folder} is a link to a folder that contains it.")
-    for entry in visible(folder):
-        if entry.is_dir():
-            yield from _images(entry.path, (*above, real))
-        elif entry.name.lower().endswith(_SUFFIXES):
-            yield entry.path
 
 
 def _read(train: ByClass, test: ByClass) -> RawData:

@@ -8,13 +8,25 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from wdd.data.sources.source import TEST_NAMES, TRAIN_NAMES, RawData, Source, file_states, visible
+from wdd.data.sources.source import (
+    SPLIT_NAMES,
+    TEST_NAMES,
+    TRAIN_NAMES,
+    RawData,
+    Source,
+    file_states,
+    files_below,
+    is_folder,
+    visible,
+)
 from wdd.errors import require
 
-_SPLITS = (*TRAIN_NAMES, *TEST_NAMES)
-_SPLIT = "|".join(_SPLITS)
+_SPLIT = "|".join(SPLIT_NAMES)
 # train.parquet, train-00000-of-00003.parquet, train-00000-of-00003-HASH.parquet, cifar10-train.parquet
-_SHARD = re.compile(rf"(?P<prefix>.*?[-_.])??(?P<split>{_SPLIT})([-_.]\d.*)?\.parquet", re.IGNORECASE)
+_SHARD = re.compile(rf"(?P<prefix>.*?[-_.])??(?P<split>{_SPLIT})(?P<rest>[-_.]\d.*)?\.parquet", re.IGNORECASE)
+# train_part2.parquet and test2.parquet, but not a split of its own: train_extra-00000-of-00001.parquet
+_LIKE_A_SHARD = re.compile(rf"(.*[-_.])?({_SPLIT})(?!_\w+-\d+-of-)[^a-z].*parquet", re.IGNORECASE)
+_FIRST_NUMBER = re.compile(r"[-_.]\d+(?![^-_. ])")
 _NUMBER_OF_TOTAL = re.compile(r"(\d+)-of-(\d+)")
 _LAST_NUMBER = re.compile(r"(?:^|[-_.])(\d+)$")
 _PADDED = re.compile(r"(?<!\d)0\d+$")
@@ -24,6 +36,12 @@ def find(folder: Path, entries: list[os.DirEntry[str]]) -> Iterator[Source]:
     shards = _shards_by_split(entries)
     if not shards:
         return
+    for entry in entries:
+        require(
+            _SHARD.fullmatch(entry.name) or not _LIKE_A_SHARD.fullmatch(entry.name),
+            f"{entry.path} may or may not be part of a split. Move it away, or number the split's files, "
+            "as in train-0.parquet and train-1.parquet.",
+        )
     train = [shards[name] for name in TRAIN_NAMES if name in shards]
     tests = [shards[name] for name in TEST_NAMES if name in shards]
     require(train, f"{folder} has Parquet files, but no train-*.parquet.")
@@ -34,18 +52,35 @@ def find(folder: Path, entries: list[os.DirEntry[str]]) -> Iterator[Source]:
 
 def _shards_by_split(entries: list[os.DirEntry[str]]) -> dict[str, list[Path]]:
     shards: dict[str, list[Path]] = defaultdict(list)
-    prefixes = {}
+    prefixes, whole = {}, {}
     for entry in entries:
-        if entry.name.lower() in _SPLITS and entry.is_dir():
-            inside = [Path(file) for file in visible(entry) if file.name.lower().endswith(".parquet")]
-            shards[entry.name.lower()] += inside
+        # Spark and Dask write a folder named train.parquet.
+        if (split := entry.name.lower().removesuffix(".parquet")) in SPLIT_NAMES and is_folder(entry):
+            shards[split] += _shards_in(entry.path)
         elif match := _SHARD.fullmatch(entry.name):
-            shards[match["split"].lower()].append(Path(entry))
+            split = match["split"].lower()
+            shards[split].append(Path(entry))
             prefixes[match["prefix"]] = entry.path
+            if not _FIRST_NUMBER.match(match["rest"] or ""):
+                whole[split] = entry.path
+    for split, path in whole.items():
+        require(
+            len(shards[split]) == 1,
+            f"{path} has no shard number, but is not the split's only file. Keep one copy of the split.",
+        )
     require(
         len(prefixes) < 2, f"These files seem to be of different data sets: {', '.join(prefixes.values())}."
     )
     return {split: sorted(paths, key=_by_number) for split, paths in shards.items() if paths}
+
+
+def _shards_in(folder: str) -> list[Path]:
+    if not any(entry.name.lower().endswith(".parquet") for entry in visible(folder)):
+        return []
+    shards = [Path(path) for path in files_below(folder, (".parquet",))]
+    for shard in shards:
+        require(shard.parent == Path(folder), f"{shard} lies below the other shards. Move it up or away.")
+    return shards
 
 
 def _by_number(path: Path) -> str:

@@ -65,8 +65,7 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
 def _read_shard(path: Path) -> _Shard:
     with _opened(path) as table:
         schema = table.schema_arrow
-        about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-        features = about.get("info", {}).get("features", {})
+        features = _features(schema)
         image = _column(path, schema.names, features, _IMAGE_COLUMNS, "Image")
         label = _column(path, schema.names, features, _LABEL_COLUMNS, "ClassLabel")
         labels = table.read([label]).column(0).to_pylist()
@@ -75,7 +74,16 @@ def _read_shard(path: Path) -> _Shard:
     for row, value in enumerate(labels):
         if not isinstance(value, int | str | None):
             raise InputError(f"{path}, row {row}: a label must be an integer or a name, not {value!r:.40}.")
+    labels = [None if isinstance(value, str) and not value.strip() else value for value in labels]
     return _Shard(path, image, labels, features.get(label, {}).get("names"))
+
+
+def _features(schema: pa.Schema) -> dict[str, dict[str, Any]]:
+    """What Hugging Face's metadata says of each column."""
+    match json.loads((schema.metadata or {}).get(b"huggingface", "{}")):
+        case {"info": {"features": dict(features)}}:
+            return {column: about for column, about in features.items() if isinstance(about, dict)}
+    return {}
 
 
 def _column(
@@ -83,11 +91,7 @@ def _column(
 ) -> str:
     """The column with a usual name, or else the only one that the metadata declares to be of this kind."""
     named = [column for name in usual for column in columns if column.lower() == name]
-    declared = [
-        column
-        for column in columns
-        if isinstance(about := features.get(column), dict) and about.get("_type") == kind
-    ]
+    declared = [column for column in columns if features.get(column, {}).get("_type") == kind]
     require(
         named or len(declared) == 1,
         f"{path} needs a column named {' or '.join(usual)}, but has {', '.join(columns)}.",
@@ -121,13 +125,16 @@ def _inferred_classes(train: list[_Shard], test: list[_Shard]) -> list[str]:
 def _split(shards: list[_Shard], classes: list[str]) -> RawSplit:
     numbers: dict[int | str, int] = {name: number for number, name in enumerate(classes)}
     numbers.update({number: number for number in range(len(classes))})
+    last = len(classes) - 1
     for shard in shards:
         for row, label in enumerate(shard.labels):
             if label not in numbers:
-                raise InputError(
-                    f"{shard.path}, row {row}: label {label!r} is out of range. "
-                    f"With {len(classes)} classes, labels run from 0 to {len(classes) - 1}."
+                cause = (
+                    "is not among the class names in the metadata"
+                    if isinstance(label, str)
+                    else f"is out of range. With {len(classes)} classes, labels run from 0 to {last}"
                 )
+                raise InputError(f"{shard.path}, row {row}: label {label!r} {cause}.")
     labels = np.array([numbers[label] for shard in shards for label in shard.labels])
     # The first rows, which do not depend on how the split is cut into shards.
     return RawSplit(labels, lambda: _images(shards), list(islice(_images(shards), SAMPLE_SIZE)))

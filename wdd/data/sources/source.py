@@ -2,21 +2,22 @@
 
 import os
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from stat import S_ISLNK
+from typing import NamedTuple
 
 import numpy as np
 
-from wdd.errors import InputError
+from wdd.errors import InputError, require
 
 TRAIN_NAMES = ("train", "training")
 # In order of preference.
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+SPLIT_NAMES = (*TRAIN_NAMES, *TEST_NAMES)
 SAMPLE_SIZE = 64
 
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir"}
-
-T = TypeVar("T")
 
 
 class Encoded(NamedTuple):
@@ -58,8 +59,11 @@ class Source(NamedTuple):
 def file_states(paths: Iterable[str | os.PathLike[str]]) -> list[FileState]:
     states = []
     for path in paths:
-        stat = os.stat(path)  # noqa: PTH116 (a Path for each of a million images costs more than the call)
-        states.append(FileState(os.fspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        own = os.lstat(path)
+        stat = Path(path).stat() if S_ISLNK(own.st_mode) else own
+        # A link may be pointed at another file of the same size and times.
+        changed_ns = max(own.st_ctime_ns, stat.st_ctime_ns)
+        states.append(FileState(os.fspath(path), stat.st_size, stat.st_mtime_ns, changed_ns))
     return states
 
 
@@ -75,13 +79,26 @@ def visible(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:
     return sorted(kept, key=plain_name)
 
 
-def spread(items: Sequence[T]) -> Sequence[T]:
-    """At most SAMPLE_SIZE items, from the whole length."""
-    return items[:: len(items) // SAMPLE_SIZE + 1]
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    """Refuse a broken link, which may stand for a folder of data on a disk that is not mounted."""
+    if entry.is_symlink():
+        require(Path(entry).exists(), f"{entry.path} is a broken link. Mend it or remove it.")
+    return entry.is_dir()
+
+
+def files_below(folder: str, suffixes: tuple[str, ...], above: tuple[str, ...] = ()) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    require(real not in above, f"{folder} is a link to a folder that contains it.")
+    for entry in visible(folder):
+        if is_folder(entry):
+            yield from files_below(entry.path, suffixes, (*above, real))
+        elif entry.name.lower().endswith(suffixes):
+            yield entry.path
 
 
 def listed_split(images: Sequence[Encoded], labels: Sequence[int] | np.ndarray) -> RawSplit:
-    return RawSplit(np.asarray(labels, dtype=np.int64), lambda: images, spread(images))
+    sample = images[:: len(images) // SAMPLE_SIZE + 1]
+    return RawSplit(np.asarray(labels, dtype=np.int64), lambda: images, sample)
 
 
 def array_split(images: np.ndarray, labels: Sequence[int] | np.ndarray) -> RawSplit:
