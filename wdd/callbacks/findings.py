@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from wdd.decay.rules import Step
+from wdd.decay.wording import count
 from wdd.optim.base import DecayOptimizer, Group
 from wdd.optim.probe import largest_weight, loses_small_decay
 from wdd.optim.reading import Decay
@@ -85,9 +86,9 @@ def at_end(history: History, subject: Subject, is_main: bool) -> Iterator[Findin
     if is_main and history["kept"] is not None and 0 < removed < WEAK:
         yield (
             "too_weak",
-            f"Weight decay{subject.where} was too weak to matter: over {history['steps']:,} steps it came to "
-            f"{100 * removed:.2g}% of the weights' size. To remove a tenth, raise weight_decay about "
-            f"{-math.log(0.9) / history['removed']:,.0f} times.",
+            f"Weight decay{subject.where} was too weak to matter: over {count(history['steps'], 'step')} "
+            f"it came to {100 * removed:.2g}% of the weights' size. To remove a tenth, raise weight_decay "
+            f"about {-math.log(0.9) / history['removed']:,.0f} times.",
         )
 
 

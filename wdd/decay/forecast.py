@@ -1,12 +1,13 @@
 """What a decay setting will do over a run, worked out with no training."""
 
 import math
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from wdd.decay.quadrature import nodes
-from wdd.decay.rules import Rule, Step, as_rule, checked_per_step
+from wdd.decay.rules import DecayTooStrongError, PowerRule, Rule, Step, as_rule, checked_per_step
 from wdd.decay.schedules import Schedule
 from wdd.decay.wording import count, line, number, share
 from wdd.errors import require
@@ -26,11 +27,7 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Forecast:
-    """A decay setting followed through a run. Build one with `forecast`.
-
-    Attributes:
-        points: The first and last steps, those at which lr turns, and enough between to sum or draw the run.
-    """
+    """A decay setting followed through a run. Build one with `forecast`."""
 
     rule: Rule
     lr: float
@@ -38,7 +35,15 @@ class Forecast:
     schedule: Schedule
     steps_per_epoch: int
     total_steps: int
-    points: list[Point] = field(repr=False)
+
+    @cached_property
+    def points(self) -> list[Point]:
+        """The first and last steps, those at which lr turns, and enough between to sum or draw the run."""
+        evaluate = cache(partial(_evaluate, self.rule, self.weight_decay, self.lr))
+        return [
+            Point(node.step, node.weight, self.lr * node.multiplier, *evaluate(node.multiplier))
+            for node in nodes(self.schedule, self.steps_per_epoch, self.total_steps)
+        ]
 
     @property
     def epochs(self) -> float:
@@ -141,13 +146,17 @@ def forecast(
     for name, value in {"an epoch": steps_per_epoch, "a run": total_steps}.items():
         require(1 <= value <= MOST_STEPS, f"{name} must have from 1 to {MOST_STEPS:,} steps, not {value:,}")
     schedule.require_fits(steps_per_epoch, total_steps)
-    rule = as_rule(rule)
-    evaluate = cache(partial(_evaluate, rule, weight_decay, lr))
-    points = [
-        Point(node.step, node.weight, lr * node.multiplier, *evaluate(node.multiplier))
-        for node in nodes(schedule, steps_per_epoch, int(total_steps))
-    ]
-    return Forecast(rule, lr, weight_decay, schedule, steps_per_epoch, int(total_steps), points)
+    run = Forecast(as_rule(rule), lr, weight_decay, schedule, steps_per_epoch, int(total_steps))
+    if not _is_safe_throughout(run.rule, Step(weight_decay, lr, lr)):
+        _ = run.points  # which checks each of them
+    return run
+
+
+def _is_safe_throughout(rule: Rule, peak: Step) -> bool:
+    """A sweep checks thousands of settings, and a power rule's d is largest at the peak."""
+    with suppress(DecayTooStrongError):
+        return not rule.has_closed_form or (isinstance(rule, PowerRule) and checked_per_step(rule, peak) < 1)
+    return False
 
 
 def _evaluate(rule: Rule, weight_decay: float, lr: float, s: float) -> tuple[float | None, float | None]:
