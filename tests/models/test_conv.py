@@ -133,3 +133,33 @@ def test_another_network_keeps_its_outputs_when_sped_up():
     speed_up_convolutions(network)
     assert [type(conv) for conv in network] == [Conv3x3] * 2 + [nn.Conv2d] * 4
     assert relative_error(network(images), expected) < 1e-5
+
+
+@pytest.mark.parametrize("side", [1, 2, 4, 8])
+@pytest.mark.parametrize(("kind", "stride"), [(Conv3x3, 1), (Conv3x3, 2), (Projection, 2)])
+def test_the_output_can_be_changed_in_place(kind, stride, side):
+    conv, images = kind(4, 4, stride), torch.randn(MIN_BATCH, 4, side, side)
+    expected = nn.Conv2d.forward(conv, images).relu().sum()
+    gradients = [
+        torch.autograd.grad(total, conv.weight)[0] for total in (conv(images).relu_().sum(), expected)
+    ]
+    assert relative_error(*gradients) < 1e-5
+
+
+@pytest.mark.parametrize("kind", [Conv3x3, Projection])
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {"bias": nn.Parameter(torch.ones(4))},
+        {"dilation": (2, 2), "padding": (2, 2)},
+        {"padding": (0, 1)},
+        {"stride": (1, 2)},
+        {"padding_mode": "reflect"},
+    ],
+)
+def test_an_edited_convolution_runs_as_edited(kind, edits):
+    conv, images = kind(4, 4, 2), torch.randn(MIN_BATCH, 4, 4, 4)
+    assert torch.equal(conv(images[0]), nn.Conv2d.forward(conv, images[0]))
+    for name, value in edits.items():
+        setattr(conv, name, value)
+    assert torch.equal(conv(images), nn.Conv2d.forward(conv, images))

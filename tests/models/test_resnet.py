@@ -130,6 +130,21 @@ def test_compiles_to_one_graph(pair):
     assert relative_error(ours(images), theirs(images)) < 3e-5
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.jit.script,
+        torch.fx.symbolic_trace,
+        lambda network: torch.jit.trace(network, torch.randn(MIN_BATCH, 3, 32, 32)),
+    ],
+)
+def test_tracers_give_a_network_for_any_size(pair, convert):
+    ours, theirs = (network.eval() for network in pair())
+    images = torch.randn(2, 3, 64, 64)
+    assert relative_error(convert(ours)(images), theirs(images)) < 1e-5
+
+
 def test_other_devices_need_no_values_and_no_host_tensors():
     with torch.device("meta"):
         network = resnet18(num_classes=100)

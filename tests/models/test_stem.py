@@ -40,3 +40,25 @@ def test_the_network_is_the_same_with_it_and_keeps_its_hooks(hooked):
         network.bn1.register_forward_hook(lambda *_: calls.append(1))
     assert relative_error(network(images), expected) < 1e-4
     assert len(calls) == hooked
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("conv1", nn.Conv2d(3, 64, 3, padding=1, bias=False)),
+        ("conv1", nn.Conv2d(3, 64, 7, 2, 3)),
+        ("conv1", nn.Conv2d(3, 64, 7, 2, 3, dilation=2, bias=False)),
+        ("conv1", nn.Conv2d(3, 64, 7, 2, 3, padding_mode="reflect", bias=False)),
+        ("bn1", nn.BatchNorm2d(64, momentum=None)),
+        ("bn1", nn.BatchNorm2d(64, affine=False)),
+        ("bn1", nn.BatchNorm2d(64, track_running_stats=False)),
+        ("maxpool", nn.MaxPool2d(2)),
+        ("maxpool", nn.MaxPool2d(3, 2, 1, ceil_mode=True)),
+    ],
+)
+def test_an_edited_stem_runs_as_edited(name, layer):
+    network, images = wdd.resnet18(), torch.randn(MIN_BATCH, 3, 16, 16)
+    setattr(network, name, layer)
+    expected = network(images)
+    network.fuse_stem = True
+    assert torch.equal(network(images), expected)

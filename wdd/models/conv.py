@@ -18,13 +18,26 @@ MIN_CHANNELS = 64
 _X86_ONEDNN = mkldnn.is_available() and cpu.get_cpu_capability().startswith("AVX")
 
 
-class Conv3x3(nn.Conv2d):
+class _ShortCutConv(nn.Conv2d):
+    """Takes `_short_cut` while it is a plain convolution, and the stock way once it is edited or traced."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102, TorchScript skips only a branch on this alone
+            if _is_concrete_batch(input) and _is_plain(self):
+                return self._short_cut(input)
+        return self._conv_forward(input, self.weight, self.bias)
+
+    def _short_cut(self, input: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Conv3x3(_ShortCutConv):
     """A padded 3×3 convolution with no bias."""
 
     def __init__(self, in_channels: int, out_channels: int, stride: int = 1) -> None:
         super().__init__(in_channels, out_channels, 3, stride, padding=1, bias=False)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _short_cut(self, input: Tensor) -> Tensor:
         height, width = input.shape[2:]
         side, stride = max(height, width), self.stride[0]
         maps, kernel = nhwc(input), nhwc(self.weight)
@@ -39,16 +52,16 @@ class Conv3x3(nn.Conv2d):
             return _as_maps(output, input, self)
         if onednn and stride > 1 and side <= SMALL_SIDE:
             return nchw(convolve_across_batch(maps, kernel, stride))
-        return super().forward(input)
+        return self._conv_forward(input, self.weight, None)
 
 
-class Projection(nn.Conv2d):
+class Projection(_ShortCutConv):
     """A strided 1×1 convolution with no bias."""
 
     def __init__(self, in_channels: int, out_channels: int, stride: int) -> None:
         super().__init__(in_channels, out_channels, 1, stride, bias=False)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _short_cut(self, input: Tensor) -> Tensor:
         # This gives the gradient the weight's own strides on the axes of length 1 too, as DDP expects.
         weight = self.weight.as_strided(self.weight.shape, self.weight.stride())
         if suits_onednn(input) and max(input.shape[2:]) <= SMALL_SIDE:
@@ -60,10 +73,24 @@ class Projection(nn.Conv2d):
 def speed_up_convolutions(network: nn.Module) -> None:
     """Give any network's ordinary 3×3 convolutions these short cuts, in place. The weights stay."""
     for module in network.modules():
-        if type(module) is nn.Conv2d and module.bias is None and module.stride in ((1, 1), (2, 2)):
-            shape = (module.kernel_size, module.padding, module.dilation, module.groups, module.padding_mode)
-            if shape == ((3, 3), (1, 1), (1, 1), 1, "zeros") and module.in_channels >= MIN_CHANNELS:
-                module.__class__ = Conv3x3
+        is_3x3 = type(module) is nn.Conv2d and module.kernel_size == (3, 3) and _is_plain(module)
+        if is_3x3 and module.in_channels >= MIN_CHANNELS:  # type: ignore[operator]
+            module.__class__ = Conv3x3
+
+
+def _is_plain(conv: nn.Conv2d) -> bool:
+    padding = conv.kernel_size[0] // 2
+    settings = (conv.padding, conv.dilation, conv.groups, conv.padding_mode)
+    return (
+        conv.bias is None
+        and conv.stride in ((1, 1), (2, 2))
+        and settings == ((padding, padding), (1, 1), 1, "zeros")
+    )
+
+
+def _is_concrete_batch(input: Tensor) -> bool:
+    """False for a lone image, and under a tracer, which would keep one shape's short cut for every shape."""
+    return isinstance(input, Tensor) and not torch.jit.is_tracing() and input.ndim == 4
 
 
 def suits_onednn(input: Tensor) -> bool:

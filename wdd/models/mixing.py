@@ -40,7 +40,8 @@ class _Mix(torch.autograd.Function):
         sums = F.embedding_bag(
             sources, rows, starts, mode="sum", per_sample_weights=factors, include_last_offset=True
         )
-        return sums.view(len(stack), len(mixer.matrix), -1)
+        # Autograd forbids a custom function's result to be changed in place if it is a view.
+        return sums.view(len(stack), len(mixer.matrix), -1).detach()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Mixer], output: Tensor) -> None:

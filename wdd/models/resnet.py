@@ -68,9 +68,13 @@ class ResNet18(nn.Module):
         return self.fc(nhwc(maps).mean((1, 2)))
 
     def _stem(self, images: Tensor) -> Tensor:
-        layers = (self.conv1, self.bn1, self.maxpool)
-        if self.fuse_stem and suits_onednn(images) and can_fuse(images, *layers):
-            return fused_stem(images, self.conv1, self.bn1)
+        if not torch.jit.is_scripting():  # noqa: SIM102, TorchScript skips only a branch on this alone
+            if (
+                self.fuse_stem
+                and suits_onednn(images)
+                and can_fuse(images, self.conv1, self.bn1, self.maxpool)
+            ):
+                return fused_stem(images, self.conv1, self.bn1)
         return self.maxpool(self.bn1(self.conv1(images)))
 
 

@@ -14,16 +14,31 @@ from torch.nn import functional as F
 
 _CHUNK_PIXELS = 2**16
 _CONV: dict[str, Any] = {"stride": 2, "padding": 3}
+_STOCK: dict[type[nn.Module], dict[str, Any]] = {
+    nn.Conv2d: {
+        "stride": (2, 2),
+        "padding": (3, 3),
+        "padding_mode": "zeros",
+        "dilation": (1, 1),
+        "groups": 1,
+    },
+    nn.BatchNorm2d: {"affine": True, "track_running_stats": True},
+    nn.MaxPool2d: {"kernel_size": 3, "stride": 2, "padding": 1, "dilation": 1, "ceil_mode": False},
+}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def can_fuse(images: Tensor, conv: nn.Module, norm: nn.Module, pool: nn.Module) -> bool:
-    """Whether these are the stock layers, with no hook that expects them to be called."""
-    layers = (conv, norm, pool)
+    """Whether these are the stock layers, unedited, with no hook that expects them to be called."""
     return (
-        tuple(map(type, layers)) == (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d)
-        and not any(
-            layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks for layer in layers
+        all(
+            type(layer) is kind
+            and all(getattr(layer, name) == value for name, value in settings.items())
+            and not any(getattr(layer, hooks) for hooks in _HOOKS)
+            for layer, (kind, settings) in zip((conv, norm, pool), _STOCK.items(), strict=True)
         )
+        and conv.bias is None
+        and norm.momentum is not None
         and not images.requires_grad
     )
 
