@@ -15,15 +15,14 @@ test: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # DATA is any --data.source that holds CIFAR-10.
-DATA ?= cifar10
 export DATA
 
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks --data "$$DATA"
+	$(BIN)/python -m benchmarks --data "$${DATA:-cifar10}"
 
 # Installs nothing: it runs with whichever Python is active.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check --data "$$DATA"
+	$(PYTHON) -m benchmarks.gpu_check --data "$${DATA:?give a folder that holds CIFAR-10}"
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

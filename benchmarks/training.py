@@ -95,6 +95,8 @@ def time_case(case: Case, source: str, device: str) -> dict[str, Any]:
         "data.source": source,
         "trainer.accelerator": device,
         "trainer.max_epochs": warm_up + case.rounds,
+        # The clock runs through the baselines' turns too, and would make wdd save in every one of its own.
+        "checkpoint_seconds": 3600,
     }
     if case.steps:
         images = case.steps * case.flags.get("data.batch_size", 512)

@@ -5,6 +5,7 @@ import signal
 import time
 from pathlib import Path
 
+import torch
 from torch import nn, optim
 
 
@@ -35,6 +36,21 @@ class Viewing(nn.Module):
         return self.head(self.conv(images).view(len(images), -1))
 
 
+class _Standardised(nn.Conv2d):
+    def forward(self, images):
+        spread = self.weight.view(len(self.weight), -1).std(dim=1)
+        return self._conv_forward(images, self.weight / spread[:, None, None, None], self.bias)
+
+
+def viewing_weights(num_classes):
+    return nn.Sequential(_Standardised(3, 2, 3), nn.Flatten(), nn.Linear(2 * 6 * 6, num_classes))
+
+
+class ViewingInTraining(Viewing):
+    def forward(self, images):
+        return super().forward(images) if self.training else self.head(self.conv(images).flatten(1))
+
+
 class Faulty(nn.Sequential):
     """Fails in training while the file named by $WDD_TEST_FAULT exists."""
 
@@ -43,7 +59,12 @@ class Faulty(nn.Sequential):
         self.fault = fault
 
     def forward(self, images):
-        if self.training and self.fault != "none" and Path(os.environ["WDD_TEST_FAULT"]).exists():
+        if (
+            self.training
+            and torch.is_grad_enabled()
+            and self.fault != "none"
+            and Path(os.environ["WDD_TEST_FAULT"]).exists()
+        ):
             if self.fault == "kill":
                 signal.raise_signal(signal.SIGKILL)
             raise ArithmeticError("planted fault")
@@ -58,7 +79,7 @@ class Stalling(nn.Sequential):
         self.seconds = seconds
 
     def forward(self, images):
-        if self.training and Path("stall").exists():
+        if self.training and torch.is_grad_enabled() and Path("stall").exists():
             time.sleep(self.seconds)
         return super().forward(images)
 

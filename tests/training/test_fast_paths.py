@@ -1,6 +1,7 @@
 """Each fast path against the eager one. On a CPU `cuda_graph` runs the same logic on the same buffers."""
 
 import signal
+from statistics import mean
 
 import pytest
 import torch
@@ -51,6 +52,18 @@ def test_a_captured_run_is_the_eager_run(on_device, optimizer, monkeypatch):
     )
     assert_close_runs(fit("captured", *flags, *GRAPH), fit("eager", *flags))
     assert sizes == [32, 22]
+
+
+def test_a_captured_run_follows_freezing_and_modes(on_device, monkeypatch):
+    def change(module):
+        convolution, norm, *_, head = module.network
+        convolution.requires_grad_(module.current_epoch > 0)
+        head.requires_grad_(module.current_epoch != 1)
+        norm.train(module.current_epoch < 2)
+
+    monkeypatch.setattr(Classifier, "on_train_epoch_start", change)
+    flags = [*on_device, "--model.network_args.dropout", 0]
+    assert_close_runs(fit("captured", *flags, *GRAPH), fit("eager", *flags))
 
 
 def test_a_captured_run_resumes(on_device, monkeypatch):
@@ -112,7 +125,12 @@ def test_float16_with_a_fused_optimizer_and_clipping():
 @pytest.mark.gpu
 @pytest.mark.parametrize("flags", [[], GRAPH])
 def test_resnet18_ends_in_bfloat16_where_it_does_in_float32(flags):
-    assert wdd("fit", "--config", "demo.yaml", "--run_dir", "half", *flags) == 0
-    assert wdd("fit", "--config", "demo.yaml", "--run_dir", "full", "--trainer.precision", "32-true") == 0
-    assert result("half")["precision"] == "bf16-mixed"
-    assert result("half")["final_test_error"] == pytest.approx(result("full")["final_test_error"], abs=0.02)
+    def mean_error(name, *more):
+        for seed in range(3):  # one seed's two errors can differ by 0.02 by chance
+            arguments = ["--run_dir", f"{name}{seed}", "--seed_everything", seed, *more]
+            assert wdd("fit", "--config", "demo.yaml", *arguments) == 0
+        return mean(result(f"{name}{seed}")["final_test_error"] for seed in range(3))
+
+    full = mean_error("full", "--trainer.precision", "32-true")
+    assert mean_error("half", *flags) == pytest.approx(full, abs=0.02)
+    assert result("half0")["precision"] == "bf16-mixed"

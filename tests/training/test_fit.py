@@ -136,6 +136,8 @@ def test_each_shipped_config_is_the_papers_recipe(config, optimizer, decay, lr, 
     "arguments",
     [
         ["--model.network", "tests.networks.Viewing"],
+        ["--model.network", "tests.networks.ViewingInTraining"],
+        ["--model.network", "tests.networks.viewing_weights"],
         ["--model.network", "torchvision.models.shufflenet_v2_x0_5", "--trainer.max_epochs", 1],
         ["--model.network", "tests.networks.pooled", "--data.train_size", 129],
         ["--optimizer", "torch.optim.RMSprop", "--optimizer.weight_decay", "1e-3"],

@@ -39,6 +39,7 @@ def refusal(capsys, *arguments):
         ("optimizer.decay", "decopled", "l2, decoupled, fixed"),
         ("optimizer.decay", "nowhere.Rule", "nowhere"),
         ("optimizer", "torch.optim.Adum", "Adum"),
+        ("optimizer", "torch.optim.SparseAdam", "dense gradients"),
         ("schedule.shape", "linear", "cosine"),
         ("schedule.floor", "2", "between 0 and 1"),
         ("schedule.warmup_epochs", "3", "not shorter than the run"),
@@ -263,3 +264,12 @@ def test_a_strangers_checkpoint_runs_no_code(workplace, monkeypatch, capsys, com
     torch.save({"wdd": state}, "gift.ckpt")
     assert "gift.ckpt" in refusal(capsys, command, "--ckpt_path", "gift.ckpt")
     assert not Path("ran").exists()
+
+
+def test_a_batch_that_would_exhaust_the_host_is_refused(capsys, monkeypatch):
+    # The tiny network keeps its image and two maps of 4 channels.
+    needed = 32 * (3 + 4 + 4) * 8 * 8 * 4
+    monkeypatch.setattr("wdd.training.network.free_memory", lambda device: needed - 1)
+    assert "--data.image_size or --data.batch_size" in refusal(capsys, "fit", *TINY)
+    monkeypatch.setattr("wdd.training.network.free_memory", lambda device: 2 * needed)
+    fit("run")

@@ -19,6 +19,7 @@ from wdd.errors import InputError, require
 from wdd.settings.files import dump_yaml
 
 FORMAT = 1
+LOGS_FOLDER = "lightning_logs"
 RESULT_FILE = "result.json"
 PLAN_FILE = "sweep.json"
 _CONFIG_HEADER = "# A wdd run. `wdd fit --config` with this file repeats it in a new folder.\n"
@@ -161,6 +162,12 @@ def read_plan(sweep_dir: Path) -> tuple[str | None, list[PlannedRun]]:
         return None, []
     plan = _read(sweep_dir / PLAN_FILE)
     return plan["precision"], [PlannedRun(**run) for run in plan["runs"]]
+
+
+def logs_folder(flags: Mapping[str, Any], name: str) -> Path:
+    """Where the runs of the config or study called `name` go."""
+    root = Path(str(flags.get("trainer.default_root_dir") or "")).expanduser()
+    return root / LOGS_FOLDER / folder_name(name)
 
 
 def folder_name(text: str) -> str:

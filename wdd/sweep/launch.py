@@ -11,7 +11,7 @@ import torch
 
 from wdd.decay.wording import count, line
 from wdd.progress import progress_bar
-from wdd.runs.folder import PlannedRun, folder_name, plan_lock, read_plan, write_plan
+from wdd.runs.folder import PlannedRun, logs_folder, plan_lock, read_plan, write_plan
 from wdd.settings.flags import Flags, stack
 from wdd.sweep import slurm
 from wdd.sweep.plan import plan_runs
@@ -30,8 +30,7 @@ def launch(study: Study, slurm_flags: list[tuple[str, str]], workers: int | None
     given = {"trainer.accelerator": "auto"} | stack(
         layer.flags for layer in study.arms[0].layers + study.arms[0].overrides
     )
-    root = Path(str(given.get("trainer.default_root_dir") or "")).expanduser()
-    sweep_dir = root / "lightning_logs" / folder_name(study.name)
+    sweep_dir = logs_folder(given, study.name)
     precision = read_plan(sweep_dir)[0] or _default_precision(given, cluster)
     runs = plan_runs(study, sweep_dir.absolute(), precision, here=cluster is None)
     if dry_run:

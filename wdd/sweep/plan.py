@@ -109,10 +109,13 @@ class _Planner:
                 "a sweep gives each run one device, and uses every GPU by itself: "
                 f"leave out --{flag}, and see --workers and --slurm.jobs",
             )
-        build_trainer(setup if self._here else resolve([*layers, _ANY_MACHINE]))
+        trainer = build_trainer(setup if self._here else resolve([*layers, _ANY_MACHINE]))
         kind = repr((setup.model, flags["optimizer"], flags["data.source"], flags["data.image_size"]))
         if kind not in self._built:
-            Classifier(setup, load_data(setup.data)).check(world_size=1)
+            module = Classifier(setup, load_data(setup.data))
+            module.check(world_size=1)
+            if self._here:
+                module.check_device(trainer.strategy.root_device, world_size=1)
             self._built.add(kind)
         return setup
 

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from wdd.decay.forecast import Forecast
 from wdd.decay.wording import line
 from wdd.progress import progress_bar
-from wdd.runs.folder import Result, RunFolder
+from wdd.runs.folder import LOGS_FOLDER, Result, RunFolder
 from wdd.training.devices import device_name
 from wdd.training.history import History
 from wdd.training.module import Classifier
@@ -93,7 +93,7 @@ def print_ending(result: Result, folder: RunFolder, cause: str = "") -> None:
         )
     else:
         print(line("test error", f"{result.final_test_error:.2%}, after {result.seconds:.0f} s"))
-    logs = next((parent for parent in folder.path.parents if parent.name == "lightning_logs"), folder.path)
+    logs = next((parent for parent in folder.path.parents if parent.name == LOGS_FOLDER), folder.path)
     print(line("folder", f"{folder.path}"))
     print(line("curves", f"tensorboard --logdir {_quoted(logs)}"))
     print(line("", "then open http://localhost:6006/#custom_scalars"))

@@ -20,6 +20,7 @@ _WARM_UP_PASSES = 3
 class _Recording(NamedTuple):
     images: Tensor
     labels: Tensor
+    params: list[Tensor]
     outputs: Outputs
     replay: Callable[[], None]
 
@@ -29,37 +30,46 @@ class CapturedStep:
 
     def __init__(self, network: nn.Module, step: StepFunction) -> None:
         self._network, self._step = network, step
-        self._params = [param for param in network.parameters() if param.requires_grad]
-        self._recordings: dict[torch.Size, _Recording] = {}
-        self._grads: Outputs = []
+        self._params, self._modules = list(network.parameters()), list(network.modules())
+        self._recordings: dict[tuple[int, ...], _Recording] = {}
+        self._grads: list[tuple[Tensor, Tensor | None]] = []
 
     def __call__(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The loss and the scores, with no autograd history. `hand_over_gradients` stands in for backward."""
-        if images.shape not in self._recordings:
-            self._recordings[images.shape] = self._record(images.clone(), labels.clone())
-        recording = self._recordings[images.shape]
+        # A callback may freeze a layer or change its mode, which a graph would not notice.
+        key = (
+            *images.shape,
+            *(param.requires_grad for param in self._params),
+            *(module.training for module in self._modules),
+        )
+        if key not in self._recordings:
+            self._recordings[key] = self._record(images.clone(), labels.clone())
+        recording = self._recordings[key]
         recording.images.copy_(images)
         recording.labels.copy_(labels)
         recording.replay()
-        scores, *self._grads = recording.outputs
+        scores, *grads = recording.outputs
+        self._grads = list(zip(recording.params, grads, strict=True))
         assert scores is not None
         scores = scores.clone()  # the next replay overwrites it
         return scores[0], scores
 
     def hand_over_gradients(self) -> None:
-        for param, grad in zip(self._params, self._grads, strict=True):
+        for param, grad in self._grads:
             param.grad = grad
 
     def _record(self, images: Tensor, labels: Tensor) -> _Recording:
+        params: list[Tensor] = [param for param in self._params if param.requires_grad]
+
         def forward_and_backward() -> Outputs:
             loss, scores = self._step(self._network, images, labels)
             with torch.autocast(images.device.type, enabled=False):
-                grads = torch.autograd.grad(loss, self._params, allow_unused=True)
-            return [scores, *(_laid_out_like(*pair) for pair in zip(self._params, grads, strict=True))]
+                grads = torch.autograd.grad(loss, params, allow_unused=True)
+            return [scores, *(_laid_out_like(*pair) for pair in zip(params, grads, strict=True))]
 
         with _leaving_no_trace(self._network, images.device):
             outputs, replay = (_capture if images.is_cuda else _rehearse)(forward_and_backward)
-        return _Recording(images, labels, outputs, replay)
+        return _Recording(images, labels, params, outputs, replay)
 
 
 def _laid_out_like(param: Tensor, grad: Tensor | None) -> Tensor | None:
@@ -85,8 +95,11 @@ def _capture(work: Callable[[], Outputs]) -> tuple[Outputs, Callable[[], None]]:
             work()
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
+    # The graph needs a cuBLAS workspace in its own pool: other code, such as Inductor, frees the shared ones.
+    torch._C._cuda_clearCublasWorkspaces()
     with torch.cuda.graph(graph, stream=stream):
         outputs = work()
+    torch._C._cuda_clearCublasWorkspaces()
     return outputs, graph.replay
 
 

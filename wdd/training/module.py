@@ -14,8 +14,8 @@ from wdd.data import Batch, EvalBatches, ImageData, Split, TrainBatches
 from wdd.optim import decay_groups
 from wdd.training.graph import CapturedStep, StepFunction
 from wdd.training.length import run_length
-from wdd.training.network import build_network, fit_to_images
-from wdd.training.optimizers import build_optimizer, takes_any_layout
+from wdd.training.network import build_network, fit_to_images, require_room
+from wdd.training.optimizers import build_optimizer, check_step, takes_any_layout
 from wdd.training.ordered_sum import ordered_average
 from wdd.training.setup import Setup
 from wdd.training.step import loss_and_scores
@@ -39,7 +39,8 @@ class Classifier(LightningModule):
         torch.manual_seed(self._seed)
         self.network = build_network(setup.model, len(data.classes))
         height, width = data.train.images.shape[1:3]
-        self._layout = fit_to_images(self.network, (height, width), len(data.classes))
+        self._image_size = height, width
+        self._layout = fit_to_images(self.network, self._image_size, len(data.classes))
         if self._layout == torch.channels_last and takes_any_layout(setup.flags):
             for param in self.network.parameters():
                 param.data = param.data.to(memory_format=self._layout) if param.ndim == 4 else param.data
@@ -59,6 +60,13 @@ class Classifier(LightningModule):
             self.data.train, self._data_settings, seed=self._seed, device="cpu", world_size=world_size
         )
         self._build_optimizer()
+
+    def check_device(self, device: torch.device, world_size: int) -> None:
+        """Refuse what this machine cannot do."""
+        check_step(self.flags, device)
+        if device.type == "cpu":  # CUDA reports a lack of memory, where a host kills the process
+            images = min(self._data_settings.batch_size, len(self.data.train)) // world_size
+            require_room(self.network, images, self._image_size, self.flags["trainer.precision"])
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
@@ -99,6 +107,8 @@ class Classifier(LightningModule):
         self.batch_scores = self.batch_scores.to(self.device)
         trainer, execution = self.trainer, self._execution
         if execution.compile or (execution.cuda_graph and self.device.type == "cuda"):
+            # A sweep's runs share the compiled code, and by default a ninth shape would run uncompiled.
+            torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
             self._step = torch.compile(loss_and_scores, dynamic=False)
         if trainer.world_size > 2 and self.device.type == "cpu":
             trainer.model.register_comm_hook(None, ordered_average)  # type: ignore[union-attr, operator]

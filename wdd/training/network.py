@@ -8,8 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from rich.filesize import decimal
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.func import functional_call
 
+from wdd.data.memory import free_memory
 from wdd.errors import InputError, require
 from wdd.models.conv import speed_up_convolutions
 from wdd.models.resnet import ResNet18
@@ -71,21 +75,61 @@ def fit_to_images(network: nn.Module, image_size: tuple[int, int], num_classes: 
             f"--model.network must return a score for each of the data's {num_classes} classes, "
             f"not {tuple(logits.shape[1:]) if isinstance(logits, Tensor) else type(logits).__name__}",
         )
-        try:
-            network(images.contiguous(memory_format=torch.channels_last))
-        except RuntimeError:  # it calls `view` on its feature maps
-            return torch.contiguous_format
+    if not _takes_channels_last(network, images):
+        return torch.contiguous_format
     speed_up_convolutions(network)  # they give channels-last maps
     if isinstance(network, ResNet18):
         network.fuse_stem = True
     return torch.channels_last
 
 
+def _takes_channels_last(network: nn.Module, images: Tensor) -> bool:
+    """A network that calls `view` on its maps or its weights does not. It is tried on copies of its state."""
+
+    def converted(tensor: Tensor) -> Tensor:
+        return tensor.clone(memory_format=torch.channels_last if tensor.ndim == 4 else torch.preserve_format)
+
+    with torch.no_grad():
+        state = {
+            name: converted(each) for name, each in [*network.named_parameters(), *network.named_buffers()]
+        }
+        try:
+            functional_call(network, state, converted(images))
+            with _evaluating(network):
+                functional_call(network, state, converted(images))
+        except RuntimeError:
+            return False
+    return True
+
+
+def require_room(network: nn.Module, images: int, image_size: tuple[int, int], precision: str) -> None:
+    """Refuse a batch whose activations alone exceed the host's memory, as full-size photos' do."""
+    sizes = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.ndim == 4 and len(tensor) == 1 and not isinstance(tensor, nn.Parameter):
+            sizes[tensor.data_ptr()] = tensor.numel()
+        return tensor.detach()
+
+    with _evaluating(network), torch.enable_grad(), saved_tensors_hooks(note, lambda tensor: tensor):
+        network(torch.zeros(1, 3, *image_size))
+    needed = images * sum(sizes.values()) * (2 if "16" in precision else 4)
+    free = free_memory(torch.device("cpu"))
+    require(
+        needed <= free,
+        f"A batch of {images:,} images of {image_size[0]}×{image_size[1]} takes at least {decimal(needed)} "
+        f"in this network, but this host has {decimal(free)} of free memory.\n"
+        "Give a smaller --data.image_size or --data.batch_size.",
+    )
+
+
 @contextmanager
 def _evaluating(network: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in network.modules()}
     network.eval()
-    with torch.no_grad():
-        yield
-    for module, training in modes.items():
-        module.training = training
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -41,6 +41,17 @@ def check_optimizer(flags: Flags) -> None:
     build_optimizer(flags, [torch.zeros(2, 2, requires_grad=True)])
 
 
+def check_step(flags: Flags, device: torch.device) -> None:
+    """torch finds some settings wrong only at the first step. Other optimizers may need the real weights."""
+    if flags["optimizer"].startswith("torch.optim."):
+        weight = torch.ones(2, 2, device=device, requires_grad=True)
+        weight.grad = torch.ones_like(weight)
+        try:
+            build_optimizer(flags, [weight]).step(weight.detach().sum)  # type: ignore[arg-type]
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(f"--optimizer {flags['optimizer']}: {error}") from None
+
+
 def takes_any_layout(flags: Flags) -> bool:
     """Whether weights may be channels-last. LBFGS and many third-party optimizers call `view` on them."""
     return known_optimizer(flags) is not None

@@ -9,7 +9,7 @@ from typing import Any
 from filelock import Timeout
 
 from wdd.errors import InputError, require
-from wdd.runs.folder import RunFolder, folder_name
+from wdd.runs.folder import RunFolder, logs_folder
 from wdd.runs.identity import defining_settings, differences
 from wdd.settings.flags import Flags
 from wdd.training.setup import Setup
@@ -30,9 +30,8 @@ def existing_folder(setup: Setup) -> RunFolder | None:
 
 
 def new_folder(setup: Setup) -> RunFolder:
-    root = Path(setup.flags["trainer.default_root_dir"] or "").expanduser()
     try:
-        return RunFolder.create(root / "lightning_logs" / folder_name(setup.flags["name"]))
+        return RunFolder.create(logs_folder(setup.flags, setup.flags["name"]))
     except OSError as error:
         raise InputError(
             f"--trainer.default_root_dir: cannot create {error.filename}: {error.strerror}"

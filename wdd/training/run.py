@@ -76,6 +76,7 @@ class _Run:
         self.data = data or load_data(setup.data)
         self.module = Classifier(setup, self.data)
         self.module.check(self.trainer.world_size)
+        self.module.check_device(self.trainer.strategy.root_device, self.trainer.world_size)
         self.forecast: Forecast | None = forecast_of(setup.flags, self.module.length)
         _record_ranks(setup, self.trainer)
         self.stored_flags = {
