@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from tests.models.errors import relative_error
 from wdd.models import toom_cook
-from wdd.models.conv import MIN_BATCH, Conv3x3, Projection, speed_up_convolutions
+from wdd.models.conv import LARGE_SIDE, MIN_BATCH, Conv3x3, Projection, speed_up_convolutions
 from wdd.models.products import nchw, nhwc
 
 
@@ -66,14 +66,26 @@ def test_any_batch_and_channels(kind, stride, shape, outputs, memory_format):
     assert_matches(conv, torch.randn(shape).to(memory_format=memory_format), tolerance=5e-5)
 
 
-@pytest.mark.parametrize(("channels", "side"), [(64, 8), (128, 4), (256, 2)])
+@pytest.mark.parametrize(("channels", "side"), [(64, 8), (128, 4), (256, 2), (64, 16)])
 def test_accuracy_on_the_papers_maps(channels, side):
     assert_matches(Conv3x3(channels, channels), torch.randn(128, channels, side, side).relu())
 
 
+@pytest.mark.parametrize("height", [5, 12])
+def test_every_width_of_a_tiled_map(height):
+    conv = Conv3x3(5, 7)
+    for width in range(9, LARGE_SIDE + 2):
+        assert_matches(conv, torch.randn(MIN_BATCH + width % 3, 5, height, width))
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # From inside torch's forward mode.
 @pytest.mark.parametrize(
-    ("convolve", "shape"), [(toom_cook.convolve_whole, (2, 4)), (toom_cook.convolve_rows, (2, 8))]
+    ("convolve", "shape"),
+    [
+        (toom_cook.convolve_whole, (2, 4)),
+        (toom_cook.convolve_rows, (2, 8)),
+        (toom_cook.convolve_rows, (3, 19)),
+    ],
 )
 def test_toom_cook_is_exact_with_every_derivative(convolve, shape):
     maps = torch.randn(2, *shape, 2, dtype=torch.float64, requires_grad=True)
@@ -135,7 +147,7 @@ def test_another_network_keeps_its_outputs_when_sped_up():
     assert relative_error(network(images), expected) < 1e-5
 
 
-@pytest.mark.parametrize("side", [1, 2, 4, 8])
+@pytest.mark.parametrize("side", [1, 2, 4, 8, 16])
 @pytest.mark.parametrize(("kind", "stride"), [(Conv3x3, 1), (Conv3x3, 2), (Projection, 2)])
 def test_the_output_can_be_changed_in_place(kind, stride, side):
     conv, images = kind(4, 4, stride), torch.randn(MIN_BATCH, 4, side, side)

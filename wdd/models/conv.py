@@ -12,6 +12,8 @@ from wdd.models.products import convolve_across_batch, dense_matrix, nchw, nhwc,
 MIN_BATCH = 64
 # On larger maps the stock strided convolutions are as quick.
 SMALL_SIDE = 8
+# On larger maps the transformed copy takes much memory, and saves little time.
+LARGE_SIDE = 64
 # With fewer channels the transforms cost more than the products that they save.
 MIN_CHANNELS = 64
 
@@ -44,7 +46,7 @@ class Conv3x3(_ShortCutConv):
         onednn = suits_onednn(input)
         if onednn and stride == 1 and 1 < side <= toom_cook.MAX_SIDE:
             return nchw(toom_cook.convolve_whole(maps, kernel))
-        if onednn and stride == 1 and toom_cook.MAX_SIDE < width <= toom_cook.MAX_WIDTH:
+        if onednn and stride == 1 and min(height, width) > toom_cook.MAX_SIDE and side <= LARGE_SIDE:
             return nchw(toom_cook.convolve_rows(maps, kernel))
         if side <= 2:
             linear = onednn_linear if onednn else F.linear

@@ -5,20 +5,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from scipy import sparse
 from torch import Tensor
 from torch.nn import functional as F
 
 
 class Mixer:
-    """A small constant matrix. A call gives `matrix @ stack` for a CPU stack of (positions, channels).
+    """A constant sparse matrix. A call gives `matrix @ stack` for a CPU stack of (positions, channels).
 
     It runs as `embedding_bag`, torch's kernel for weighted sums of rows, which beats `bmm` on these shapes.
     """
 
-    def __init__(self, matrix: ArrayLike) -> None:
+    def __init__(self, matrix: Any) -> None:
+        self.matrix = sparse.csr_array(matrix, dtype=np.float64, copy=True)
         # Zeros cost nothing, so restore those that rounding spoiled.
-        self.matrix = np.where(np.abs(matrix) < 1e-12, 0.0, matrix)
+        self.matrix.data[np.abs(self.matrix.data) < 1e-12] = 0
+        self.matrix.eliminate_zeros()
 
     def __call__(self, stack: Tensor) -> Tensor:
         return _Mix.apply(stack, self)
@@ -35,13 +37,20 @@ class _Mix(torch.autograd.Function):
 
     @staticmethod
     def forward(stack: Tensor, mixer: Mixer) -> Tensor:
-        sources, starts, factors = _bags(mixer, len(stack), stack.dtype)
+        # A smaller batch uses the start of a larger one's bags, so that few are kept however batches vary.
+        sources, starts, factors = _bags(mixer, 1 << (len(stack) - 1).bit_length(), stack.dtype)
+        terms, bags = len(stack) * mixer.matrix.nnz, len(stack) * mixer.matrix.shape[0]
         rows = stack.detach().contiguous().flatten(0, 1)
         sums = F.embedding_bag(
-            sources, rows, starts, mode="sum", per_sample_weights=factors, include_last_offset=True
+            sources[:terms],
+            rows,
+            starts[: bags + 1],
+            mode="sum",
+            per_sample_weights=factors[:terms],
+            include_last_offset=True,
         )
         # Autograd forbids a custom function's result to be changed in place if it is a view.
-        return sums.view(len(stack), len(mixer.matrix), -1).detach()
+        return sums.view(len(stack), mixer.matrix.shape[0], -1).detach()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Mixer], output: Tensor) -> None:
@@ -56,11 +65,12 @@ class _Mix(torch.autograd.Function):
         return ctx.mixer(tangent)
 
 
-@lru_cache(maxsize=96)  # A run has a few batch sizes, each with up to 20 of these.
+@lru_cache(maxsize=96)  # A run has a few batch sizes, each with up to 30 of these.
 def _bags(mixer: Mixer, blocks: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """The columns, row starts and values of a sparse matrix with `mixer`'s repeated down its diagonal."""
-    rows, columns = mixer.matrix.nonzero()
-    sources = columns + mixer.matrix.shape[1] * np.arange(blocks)[:, None]
-    starts = np.append(0, np.tile(np.count_nonzero(mixer.matrix, axis=1), blocks).cumsum())
-    factors = torch.from_numpy(np.tile(mixer.matrix[rows, columns], blocks)).to(dtype)
-    return torch.from_numpy(sources.ravel()).int(), torch.from_numpy(starts).int(), factors
+    matrix, block = mixer.matrix, np.arange(blocks)[:, None]
+    index_type = torch.int32 if blocks * max(matrix.nnz, matrix.shape[1]) < 2**31 else torch.int64
+    sources = (matrix.indices + matrix.shape[1] * block).ravel()
+    starts = np.append(0, matrix.indptr[1:] + matrix.nnz * block)
+    factors = torch.from_numpy(matrix.data).to(dtype).repeat(blocks)
+    return torch.from_numpy(sources).to(index_type), torch.from_numpy(starts).to(index_type), factors

@@ -26,9 +26,9 @@ def onednn_linear(rows: Tensor, matrix: Tensor, groups: int = 1) -> Tensor:
     On x86 torch gives convolutions to oneDNN, which is fast on every make of CPU, and matrix products to MKL,
     which runs at half that speed on AMD's.
     """
-    # oneDNN is quickest on a few tall, narrow images.
-    images = gcd(len(rows), 4)
-    grid = rows.reshape(images, -1, gcd(len(rows) // images, 4), rows.shape[1])
+    # oneDNN is quickest on few images, with rows of 32 pixels.
+    images = gcd(len(rows), 2)
+    grid = rows.reshape(images, -1, gcd(len(rows) // images, 32), rows.shape[1])
     # Dilation does nothing to a 1×1 kernel, but without it torch gives so few images to MKL on one thread.
     output = F.conv2d(nchw(grid), nchw(matrix[:, None, None]), dilation=2, groups=groups)
     return nhwc(output).reshape(len(rows), -1)
