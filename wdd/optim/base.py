@@ -48,9 +48,8 @@ def fold_or_apply(bucket: Bucket, shrink: Any, lr: float) -> float:
     That takes a host number and lr > 0. Otherwise the weights are shrunk here, and the result is 0.
     """
     if isinstance(shrink, Tensor) or (shrink and lr < 1e-20):
-        # Given a factor of another type, CUDA would launch a kernel for each parameter.
-        kept = (1 - shrink).to(bucket.params[0].dtype) if isinstance(shrink, Tensor) else 1 - shrink
-        torch._foreach_mul_(bucket.params, kept)
+        # Only a tensor of the weights' type takes torch's quick way, on a CPU and on CUDA.
+        torch._foreach_mul_(bucket.params, torch.as_tensor(1 - shrink, dtype=bucket.params[0].dtype))
         return 0.0
     return shrink / lr if shrink else 0.0
 

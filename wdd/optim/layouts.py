@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ def aligned(bucket: Bucket, keys: tuple[str, ...]) -> Iterator[list[list[Tensor]
     params, grads = list(bucket.params), list(bucket.grads)
     columns = [bucket.column(key) for key in keys]
     copies = []
-    for index, param in enumerate(params):
+    all_contiguous = all(map(Tensor.is_contiguous, chain(params, grads, *columns)))
+    for index, param in enumerate([] if all_contiguous else params):
         strides, is_contiguous = param.stride(), param.is_contiguous()
         if not (is_contiguous or _is_dense(param)):
             params[index] = param.clone()

@@ -13,6 +13,7 @@ from wdd.optim.base import Bucket, DecayOptimizer, Group, fold_or_apply, require
 from wdd.optim.layouts import aligned
 
 _CACHED_ELEMENTS = 2**19
+_SMALL_ELEMENTS = 2**14
 
 
 class SGD(DecayOptimizer):
@@ -63,7 +64,7 @@ class SGD(DecayOptimizer):
 
     def _update(self, group: Group, bucket: Bucket, lr: float, shrink: Any, l2: float) -> None:
         momentum, nesterov = float(group["momentum"]), group["nesterov"]
-        factor = fold_or_apply(bucket, shrink, 0.0 if nesterov else lr)
+        factor = fold_or_apply(bucket, shrink, 0.0 if nesterov or (momentum and _is_small(bucket)) else lr)
         with aligned(bucket, ("momentum_buffer",) if momentum else ()) as (params, grads, *state):
             buffers = state[0] if state else []
             if not (factor and momentum):
@@ -74,6 +75,12 @@ class SGD(DecayOptimizer):
             for run in _cache_sized(params):
                 _descend(buffers[run], grads[run], -1.0, momentum - 1)
                 _descend(params[run], buffers[run], lr, factor)
+
+
+def _is_small(bucket: Bucket) -> bool:
+    """A fused call wakes the CPU's threads for each tensor, which costs more than shrinking a small one."""
+    params = bucket.params
+    return params[0].is_cpu and sum(map(Tensor.numel, params)) < _SMALL_ELEMENTS * len(params)
 
 
 def _descend(
