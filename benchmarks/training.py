@@ -123,7 +123,7 @@ def fastest_flags(device: str) -> dict[str, Any]:
 
 def epoch(source: str, device: str) -> dict[str, Any]:
     """The paper's epoch: 98 steps and a test pass."""
-    return time_case(Case(fastest_flags(device), tuple(BASELINES), rounds=3), source, device)
+    return time_case(Case(fastest_flags(device), tuple(BASELINES)), source, device)
 
 
 def short_epoch(source: str, device: str) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """Weighted sums of a feature map's positions, the same for every image and channel."""
 
-from functools import cached_property, lru_cache
+import inspect
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
-from torch.nn import functional as F
+
+_SUM = 0
 
 
 class Mixer:
@@ -25,9 +27,21 @@ class Mixer:
     def __call__(self, stack: Tensor) -> Tensor:
         return _Mix.apply(stack, self)
 
+    def position_first(self, stack: Tensor) -> Tensor:
+        """The same result with its first two axes swapped, and no copy to swap them."""
+        rows = stack.reshape(1, -1, stack.shape[2])
+        return _swapping(self, len(stack))(rows).view(-1, len(stack), stack.shape[2])
+
     @cached_property
     def transposed(self) -> "Mixer":
         return Mixer(self.matrix.T)
+
+
+@cache
+def _swapping(mixer: Mixer, blocks: int) -> Mixer:
+    return Mixer(
+        sparse.vstack([sparse.kron(sparse.eye(blocks), row[None]) for row in mixer.matrix.toarray()])
+    )
 
 
 class _Mix(torch.autograd.Function):
@@ -37,18 +51,9 @@ class _Mix(torch.autograd.Function):
 
     @staticmethod
     def forward(stack: Tensor, mixer: Mixer) -> Tensor:
-        # A smaller batch uses the start of a larger one's bags, so that few are kept however batches vary.
-        sources, starts, factors = _bags(mixer, 1 << (len(stack) - 1).bit_length(), stack.dtype)
-        terms, bags = len(stack) * mixer.matrix.nnz, len(stack) * mixer.matrix.shape[0]
+        sources, starts, factors = _bags(mixer, len(stack), stack.dtype)
         rows = stack.detach().contiguous().flatten(0, 1)
-        sums = F.embedding_bag(
-            sources[:terms],
-            rows,
-            starts[: bags + 1],
-            mode="sum",
-            per_sample_weights=factors[:terms],
-            include_last_offset=True,
-        )
+        sums, *_ = torch.embedding_bag(rows, sources, starts, False, _SUM, False, factors, True)
         # Autograd forbids a custom function's result to be changed in place if it is a view.
         return sums.view(len(stack), mixer.matrix.shape[0], -1).detach()
 
@@ -65,12 +70,21 @@ class _Mix(torch.autograd.Function):
         return ctx.mixer(tangent)
 
 
-@lru_cache(maxsize=96)  # A run has a few batch sizes, each with up to 30 of these.
+# `apply` would work this out at each call, which takes 1% of a training step.
+_Mix.forward.__signature__ = inspect.signature(_Mix.forward)  # type: ignore[attr-defined]
+
+
+@lru_cache(maxsize=128)  # A run has a few batch sizes, each with up to 30 of these.
 def _bags(mixer: Mixer, blocks: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """The columns, row starts and values of a sparse matrix with `mixer`'s repeated down its diagonal."""
     matrix, block = mixer.matrix, np.arange(blocks)[:, None]
+    if blocks != (rounded := 1 << (blocks - 1).bit_length()):  # so that varying batches share their memory
+        columns, starts, values = _bags(mixer, rounded, dtype)
+        terms = blocks * matrix.nnz
+        return columns[:terms], starts[: blocks * matrix.shape[0] + 1], values[:terms]
     index_type = torch.int32 if blocks * max(matrix.nnz, matrix.shape[1]) < 2**31 else torch.int64
-    sources = (matrix.indices + matrix.shape[1] * block).ravel()
-    starts = np.append(0, matrix.indptr[1:] + matrix.nnz * block)
-    factors = torch.from_numpy(matrix.data).to(dtype).repeat(blocks)
-    return torch.from_numpy(sources).to(index_type), torch.from_numpy(starts).to(index_type), factors
+    return (
+        torch.from_numpy(matrix.indices + matrix.shape[1] * block).flatten().to(index_type),
+        torch.from_numpy(np.append(0, matrix.indptr[1:] + matrix.nnz * block)).to(index_type),
+        torch.from_numpy(matrix.data).to(dtype).repeat(blocks),
+    )

@@ -46,7 +46,7 @@ def convolve_whole(maps: Tensor, kernel: Tensor) -> Tensor:
     transforms = _map_transforms(height, width)
     points = transforms.kernel.matrix.shape[0]
     values = transforms.input(maps.flatten(1, 2))
-    weights = transforms.kernel(kernel.flatten(1, 2)).transpose(0, 1)
+    weights = transforms.kernel.position_first(kernel.flatten(1, 2))
     products = onednn_linear(values.flatten(1), weights.flatten(0, 1), groups=points)
     return transforms.output(products.view(batch, points, -1)).view(batch, height, width, -1)
 
@@ -57,7 +57,7 @@ def convolve_rows(maps: Tensor, kernel: Tensor) -> Tensor:
     transforms = _row_transforms(height, width)
     points = transforms.kernel.matrix.shape[0]
     values = transforms.input(maps.flatten(1, 2))
-    weights = transforms.kernel(kernel.flatten(0, 1)).transpose(0, 1)
+    weights = transforms.kernel.position_first(kernel.flatten(0, 1))
     # A tile's column is a row of this grid, and each point a group of channels. oneDNN likes small grids.
     grid = values.view(-1, gcd(batch, 64 if height <= 8 else 8), height, points * channels)
     products = F.conv2d(nchw(grid), nchw(weights.reshape(-1, 1, 3, channels)), padding=(0, 1), groups=points)
