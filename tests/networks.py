@@ -51,6 +51,29 @@ class ViewingInTraining(Viewing):
         return super().forward(images) if self.training else self.head(self.conv(images).flatten(1))
 
 
+class Aliased(nn.Module):
+    """Has its layers under two names, as a network that wraps a backbone's does."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.backbone = tiny(num_classes)
+        self.layers = nn.Sequential(*self.backbone)
+
+    def forward(self, images):
+        return self.layers(images)
+
+
+class Ghost(nn.Sequential):
+    """Normalises each half of a batch in training, and so fails on two images."""
+
+    def __init__(self, num_classes):
+        super().__init__(*pooled(num_classes))
+
+    def forward(self, images):
+        forward = super().forward
+        return torch.cat([forward(half) for half in images.chunk(2)]) if self.training else forward(images)
+
+
 class Faulty(nn.Sequential):
     """Fails in training while the file named by $WDD_TEST_FAULT exists."""
 
@@ -61,7 +84,7 @@ class Faulty(nn.Sequential):
     def forward(self, images):
         if (
             self.training
-            and torch.is_grad_enabled()
+            and len(images) > 2
             and self.fault != "none"
             and Path(os.environ["WDD_TEST_FAULT"]).exists()
         ):
@@ -79,7 +102,7 @@ class Stalling(nn.Sequential):
         self.seconds = seconds
 
     def forward(self, images):
-        if self.training and torch.is_grad_enabled() and Path("stall").exists():
+        if self.training and len(images) > 2 and Path("stall").exists():
             time.sleep(self.seconds)
         return super().forward(images)
 

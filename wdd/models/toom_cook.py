@@ -20,7 +20,7 @@ from torch.nn import functional as F
 from wdd.models.mixing import Mixer
 from wdd.models.products import nchw, nhwc, onednn_linear
 
-# Rounding errors grow quickly with the length of an axis. These keep them to about 1e-5 in float32.
+# Rounding errors grow quickly with the length of an axis. These keep them to a few 1e-5 in float32.
 MAX_SIDE = 4
 _MAX_TILE = 8
 

@@ -114,7 +114,8 @@ class _Planner:
         if kind not in self._built:
             module = Classifier(setup, load_data(setup.data))
             module.check(world_size=1)
-            if self._here:
+            # A CUDA context here would last for the whole sweep. Each worker checks its own device.
+            if self._here and trainer.strategy.root_device.type == "cpu":
                 module.check_device(trainer.strategy.root_device, world_size=1)
             self._built.add(kind)
         return setup

@@ -14,11 +14,12 @@ from wdd.data import Batch, EvalBatches, ImageData, Split, TrainBatches
 from wdd.optim import decay_groups
 from wdd.training.graph import CapturedStep, StepFunction
 from wdd.training.length import run_length
-from wdd.training.network import build_network, fit_to_images, require_room
+from wdd.training.network import build_network
 from wdd.training.optimizers import build_optimizer, check_step, takes_any_layout
 from wdd.training.ordered_sum import ordered_average
 from wdd.training.setup import Setup
 from wdd.training.step import loss_and_scores
+from wdd.training.trial import fit_to_images, lay_out
 
 
 class Classifier(LightningModule):
@@ -39,11 +40,9 @@ class Classifier(LightningModule):
         torch.manual_seed(self._seed)
         self.network = build_network(setup.model, len(data.classes))
         height, width = data.train.images.shape[1:3]
-        self._image_size = height, width
-        self._layout = fit_to_images(self.network, self._image_size, len(data.classes))
-        if self._layout == torch.channels_last and takes_any_layout(setup.flags):
-            for param in self.network.parameters():
-                param.data = param.data.to(memory_format=self._layout) if param.ndim == 4 else param.data
+        self._trial = fit_to_images(self.network, (height, width), len(data.classes))
+        if takes_any_layout(setup.flags):
+            lay_out(self.network, self._trial.layout)
         self._held_out = {"test": data.test} | ({"val": data.val} if data.val else {})
         self._totals: Any = torch.nn.ModuleDict(
             {f"{name}/{score}": _exact_sum() for name in self._held_out for score in ("loss", "error")}
@@ -66,7 +65,7 @@ class Classifier(LightningModule):
         check_step(self.flags, device)
         if device.type == "cpu":  # CUDA reports a lack of memory, where a host kills the process
             images = min(self._data_settings.batch_size, len(self.data.train)) // world_size
-            require_room(self.network, images, self._image_size, self.flags["trainer.precision"])
+            self._trial.require_room(images, self.flags["trainer.precision"])
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
@@ -101,7 +100,7 @@ class Classifier(LightningModule):
         return {"device": self.device, "rank": self.global_rank, "world_size": self.trainer.world_size}
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return batch._replace(images=batch.images.contiguous(memory_format=self._layout))
+        return batch._replace(images=batch.images.contiguous(memory_format=self._trial.layout))
 
     def on_fit_start(self) -> None:
         self.batch_scores = self.batch_scores.to(self.device)
