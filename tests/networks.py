@@ -74,6 +74,11 @@ class Ghost(nn.Sequential):
         return torch.cat([forward(half) for half in images.chunk(2)]) if self.training else forward(images)
 
 
+def _is_training_step(network, images):
+    """`fit` first tries a network on two images."""
+    return network.training and len(images) > 2
+
+
 class Faulty(nn.Sequential):
     """Fails in training while the file named by $WDD_TEST_FAULT exists."""
 
@@ -83,8 +88,7 @@ class Faulty(nn.Sequential):
 
     def forward(self, images):
         if (
-            self.training
-            and len(images) > 2
+            _is_training_step(self, images)
             and self.fault != "none"
             and Path(os.environ["WDD_TEST_FAULT"]).exists()
         ):
@@ -102,7 +106,7 @@ class Stalling(nn.Sequential):
         self.seconds = seconds
 
     def forward(self, images):
-        if self.training and len(images) > 2 and Path("stall").exists():
+        if _is_training_step(self, images) and Path("stall").exists():
             time.sleep(self.seconds)
         return super().forward(images)
 

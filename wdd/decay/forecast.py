@@ -1,7 +1,6 @@
 """What a decay setting will do over a run, worked out with no training."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import NamedTuple
@@ -154,9 +153,13 @@ def forecast(
 
 def _is_safe_throughout(rule: Rule, peak: Step) -> bool:
     """A sweep checks thousands of settings, and a power rule's d is largest at the peak."""
-    with suppress(DecayTooStrongError):
-        return not rule.has_closed_form or (isinstance(rule, PowerRule) and checked_per_step(rule, peak) < 1)
-    return False
+    if not isinstance(rule, PowerRule):
+        return not rule.has_closed_form
+    try:
+        checked_per_step(rule, peak)
+    except DecayTooStrongError:
+        return False  # a schedule may never reach the peak
+    return True
 
 
 def _evaluate(rule: Rule, weight_decay: float, lr: float, s: float) -> tuple[float | None, float | None]:

@@ -13,15 +13,9 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 _CHUNK_PIXELS = 2**16
-_CONV: dict[str, Any] = {"stride": 2, "padding": 3}
+_CONV: dict[str, Any] = {"stride": (2, 2), "padding": (3, 3), "dilation": (1, 1), "groups": 1}
 _STOCK: dict[type[nn.Module], dict[str, Any]] = {
-    nn.Conv2d: {
-        "stride": (2, 2),
-        "padding": (3, 3),
-        "padding_mode": "zeros",
-        "dilation": (1, 1),
-        "groups": 1,
-    },
+    nn.Conv2d: _CONV | {"padding_mode": "zeros"},
     nn.BatchNorm2d: {"affine": True, "track_running_stats": True},
     nn.MaxPool2d: {"kernel_size": 3, "stride": 2, "padding": 1, "dilation": 1, "ceil_mode": False},
 }
@@ -101,6 +95,13 @@ class _PoolWithStatistics(torch.autograd.Function):
             gradient = torch.ops.aten.max_pool2d_with_indices_backward(part, each, 3, 2, 1, 1, False, place)
             gradient.addcmul_(each, slope[:, None, None]).add_(offset[:, None, None])
             total += torch.ops.aten.convolution_backward(
-                gradient, chunk, filters, None, (2, 2), (3, 3), (1, 1), False, (0, 0), 1, (False, True, False)
+                gradient,
+                chunk,
+                filters,
+                None,
+                transposed=False,
+                output_padding=(0, 0),
+                output_mask=(False, True, False),
+                **_CONV,
             )[1]
         return total, *(None for _ in chunks)

@@ -44,9 +44,9 @@ def convolve_whole(maps: Tensor, kernel: Tensor) -> Tensor:
     """Convolve maps of up to `MAX_SIDE` each way, transforming both axes."""
     batch, height, width, _ = maps.shape
     transforms = _map_transforms(height, width)
-    points = transforms.kernel.matrix.shape[0]
     values = transforms.input(maps.flatten(1, 2))
     weights = transforms.kernel.position_first(kernel.flatten(1, 2))
+    points = len(weights)
     products = onednn_linear(values.flatten(1), weights.flatten(0, 1), groups=points)
     return transforms.output(products.view(batch, points, -1)).view(batch, height, width, -1)
 
@@ -55,9 +55,9 @@ def convolve_rows(maps: Tensor, kernel: Tensor) -> Tensor:
     """Convolve maps of any size: transform the rows, and convolve the columns as usual."""
     batch, height, width, channels = maps.shape
     transforms = _row_transforms(height, width)
-    points = transforms.kernel.matrix.shape[0]
     values = transforms.input(maps.flatten(1, 2))
     weights = transforms.kernel.position_first(kernel.flatten(0, 1))
+    points = len(weights)
     # A tile's column is a row of this grid, and each point a group of channels. oneDNN likes small grids.
     grid = values.view(-1, gcd(batch, 64 if height <= 8 else 8), height, points * channels)
     products = F.conv2d(nchw(grid), nchw(weights.reshape(-1, 1, 3, channels)), padding=(0, 1), groups=points)

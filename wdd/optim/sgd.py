@@ -64,7 +64,8 @@ class SGD(DecayOptimizer):
 
     def _update(self, group: Group, bucket: Bucket, lr: float, shrink: Any, l2: float) -> None:
         momentum, nesterov = float(group["momentum"]), group["nesterov"]
-        factor = fold_or_apply(bucket, shrink, 0.0 if nesterov or (momentum and _is_small(bucket)) else lr)
+        shrinks_first = nesterov or (shrink and momentum and _is_small(bucket))
+        factor = fold_or_apply(bucket, shrink, 0.0 if shrinks_first else lr)
         with aligned(bucket, ("momentum_buffer",) if momentum else ()) as (params, grads, *state):
             buffers = state[0] if state else []
             if not (factor and momentum):
