@@ -91,3 +91,19 @@ def test_three_ranks_resume_exactly():
     Path("stall").unlink()
     finish(launch("wdd", "fit", "--ckpt_path", "run/checkpoints/last.ckpt", *network))
     assert_same_run("run", "unbroken")
+
+
+def test_no_gloo_thread_is_left_to_abort_the_exit():
+    Path("watch.py").write_text("""
+import atexit, pathlib, sys
+
+def count():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    sys.stdout.write(f"threads: {sum('gloo' in name for name in names)}\\n")
+
+atexit.register(count)  # so it runs after wdd's own
+from wdd.cli import main
+sys.exit(main())
+""")
+    out, _ = finish(launch(*TORCHRUN[:-3], 29618, "watch.py", "fit", *TINY))
+    assert out.count("threads: 0\n") == 2, out

@@ -1,11 +1,14 @@
 """Where a run trains: the device, the precision, and the processes that share it."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
@@ -116,6 +119,14 @@ def _count(devices: Any) -> int:
 def device_name(device: torch.device, processes: int) -> str:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return name if processes == 1 else f"{name} × {processes}"
+
+
+@atexit.register
+def _close_process_groups() -> None:
+    """A gloo thread that frees a tensor as Python ends aborts the process. Lightning closes only NCCL."""
+    if dist.is_available() and dist.is_initialized():
+        gc.collect()  # the threads end with the last reference, and a Trainer is a cycle
+        dist.destroy_process_group()
 
 
 def tune_process() -> None:
