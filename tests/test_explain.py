@@ -10,11 +10,11 @@ from PIL import Image
 import wdd
 from tests.decay.cases import CLOSED_FORM, kept_by_a_run
 from wdd.cli import main
+from wdd.config.files import SHIPPED
 from wdd.data import DataSettings, load_data
 from wdd.data.settings import NAMED_SOURCES
 from wdd.decay.rules import RULES
 from wdd.explain.answer import LIBRARIES
-from wdd.settings.files import SHIPPED
 
 EXAMPLE = "--decay fixed --lr 1e-3 --weight_decay 1e-2 --epochs 100 --steps_per_epoch 98"
 

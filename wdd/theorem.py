@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from wdd.config.parser import Parser
 from wdd.decay.plot import figure_path, save_figure
 from wdd.decay.rules import Rule, Step, as_rule
 from wdd.decay.schedules import Schedule
 from wdd.decay.settings import rule_of
 from wdd.decay.wording import count, line, number
 from wdd.errors import require
-from wdd.settings.parser import Parser
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

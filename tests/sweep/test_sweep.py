@@ -21,8 +21,8 @@ from tests.running import (
     wait_for,
     wdd,
 )
+from wdd.config.arguments import Layer, read_layers
 from wdd.data import load_data
-from wdd.settings.arguments import Layer, read_layers
 from wdd.sweep import launch as launching
 from wdd.sweep import worker
 from wdd.sweep.plan import plan_runs

@@ -3,9 +3,9 @@
 from math import ceil
 from typing import NamedTuple
 
+from wdd.config.flags import Flags
 from wdd.decay.settings import amount, whole
 from wdd.errors import require
-from wdd.settings.flags import Flags
 
 DEFAULT_EPOCHS = 100
 

@@ -5,10 +5,10 @@ from dataclasses import fields
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
+from wdd.config.flags import Flags, section
 from wdd.decay.rules import RULES, Rule, as_rule
 from wdd.decay.schedules import Schedule
 from wdd.errors import InputError, require
-from wdd.settings.flags import Flags, section
 
 
 class Defaults(NamedTuple):

@@ -6,6 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from wdd.config.arguments import SECTIONS, TEXT_FLAGS, Layer, read_layers
+from wdd.config.files import parse_yaml
+from wdd.config.flags import Flags, stack
+from wdd.config.parser import Parser
 from wdd.decay.forecast import Forecast, forecast
 from wdd.decay.length import DEFAULT_EPOCHS, total_steps
 from wdd.decay.plot import figure_path, plot_effective, save_figure
@@ -15,10 +19,6 @@ from wdd.decay.wording import line, number
 from wdd.errors import InputError, require
 from wdd.explain.answer import Answer
 from wdd.explain.epoch import DATA_FLAGS, Epoch
-from wdd.settings.arguments import SECTIONS, TEXT_FLAGS, Layer, read_layers
-from wdd.settings.files import parse_yaml
-from wdd.settings.flags import Flags, stack
-from wdd.settings.parser import Parser
 
 DESCRIPTION = f"""Say what a decay setting will do, with no training.
 

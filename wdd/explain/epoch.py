@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from wdd.config.flags import Flags
 from wdd.data.settings import NAMED_SOURCES, DataSettings, steps_per_epoch
 from wdd.decay.length import length_of
 from wdd.decay.settings import whole
 from wdd.errors import InputError, require
-from wdd.settings.flags import Flags
 
 DATA_FLAGS = ("data.source", "data.batch_size", "data.train_size", "data.val_size")
 

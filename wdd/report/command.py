@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from wdd.config.parser import Parser
 from wdd.decay.wording import count
 from wdd.errors import require
 from wdd.report import MARGIN
 from wdd.report.wording import one_line, signed, span
-from wdd.settings.parser import Parser
 
 if TYPE_CHECKING:
     from wdd.report.analysis import Analysis

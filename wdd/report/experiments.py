@@ -7,13 +7,13 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from wdd.config.flags import Flags
 from wdd.decay.rules import Rule
 from wdd.decay.settings import rule_of
 from wdd.errors import require
 from wdd.report.grid import DIVERGED_ERROR, LR, WEIGHT_DECAY, Cell, Experiment, Method, Run
 from wdd.report.wording import describe, one_line
 from wdd.runs.tables import Runs
-from wdd.settings.flags import Flags
 
 METRICS = {
     "final": "final test error",

@@ -8,8 +8,8 @@ from statistics import fmean
 
 import numpy as np
 
+from wdd.config.flags import Flags
 from wdd.decay.rules import Rule
-from wdd.settings.flags import Flags
 
 LR = "optimizer.lr"
 WEIGHT_DECAY = "optimizer.weight_decay"

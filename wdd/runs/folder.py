@@ -15,8 +15,8 @@ from typing import Any, Literal
 from filelock import BaseFileLock, FileLock
 
 from wdd.atomic import remove, replacing
+from wdd.config.files import dump_yaml
 from wdd.errors import InputError, require
-from wdd.settings.files import dump_yaml
 
 FORMAT = 1
 LOGS_FOLDER = "lightning_logs"

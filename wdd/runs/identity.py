@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any
 
-from wdd.settings.flags import Flags
+from wdd.config.flags import Flags
 
 _SECTIONS = ("seed_everything", "optimizer", "schedule", "model", "data")
 _EXECUTION = frozenset({"data.source", "data.cache_dir", "model.compile", "model.cuda_graph"})

@@ -11,9 +11,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
+from wdd.config.flags import Flags
 from wdd.errors import InputError, require
 from wdd.runs.folder import PLAN_FILE, Result, RunFolder, read_plan
-from wdd.settings.flags import Flags
 
 _NOT_FLAGS = {"run", "study", *(entry.name for entry in fields(Result))}
 

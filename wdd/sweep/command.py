@@ -1,8 +1,8 @@
 """The `sweep` command."""
 
+from wdd.config.arguments import flag_pairs, read_layers
+from wdd.config.parser import Parser
 from wdd.errors import require
-from wdd.settings.arguments import flag_pairs, read_layers
-from wdd.settings.parser import Parser
 from wdd.sweep.study import read_study
 
 DESCRIPTION = """Run a study: every config × every grid point × every seed. Run it again to resume.

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
+from wdd.config.flags import Flags, stack
 from wdd.decay.wording import count, line
 from wdd.progress import progress_bar
 from wdd.runs.folder import PlannedRun, logs_folder, plan_lock, read_plan, write_plan
-from wdd.settings.flags import Flags, stack
 from wdd.sweep import slurm
 from wdd.sweep.plan import plan_runs
 from wdd.sweep.study import Study

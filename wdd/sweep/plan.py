@@ -8,12 +8,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from wdd.config.arguments import Layer
+from wdd.config.flags import Flags, flatten, section, stack
 from wdd.data import DataSettings, load_data
 from wdd.errors import InputError, require
 from wdd.runs.folder import folder_name
 from wdd.runs.identity import defining_settings, identity
-from wdd.settings.arguments import Layer
-from wdd.settings.flags import Flags, flatten, section, stack
 from wdd.sweep.study import SEED, Arm, Axes, Study
 from wdd.sweep.task import Task
 from wdd.training.assembly import build_trainer

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from wdd.config.arguments import Layer, config_flags, config_layer
+from wdd.config.files import SHIPPED, find_file, read_yaml
+from wdd.config.flags import Flags, flatten
 from wdd.data.settings import NAMED_SOURCES
 from wdd.errors import InputError, require
-from wdd.settings.arguments import Layer, config_flags, config_layer
-from wdd.settings.files import SHIPPED, find_file, read_yaml
-from wdd.settings.flags import Flags, flatten
 
 MOST_RUNS = 100_000
 SEED = "seed_everything"

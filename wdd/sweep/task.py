@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from wdd.config.flags import Flags
 from wdd.runs.folder import RunFolder
-from wdd.settings.flags import Flags
 
 
 class Task(NamedTuple):

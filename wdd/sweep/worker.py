@@ -16,8 +16,8 @@ from typing import Any
 
 from filelock import Timeout
 
+from wdd.config.arguments import Layer
 from wdd.errors import require
-from wdd.settings.arguments import Layer
 from wdd.sweep.task import Task
 from wdd.training.stopping import Stopped, StopRequest
 

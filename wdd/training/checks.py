@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from wdd.config.flags import Flags, section
 from wdd.data import DataSettings
 from wdd.decay.schedules import Schedule
 from wdd.errors import InputError, require
-from wdd.settings.flags import Flags, section
 from wdd.training.cli import Argument
 
 _AT_LEAST = {

@@ -13,10 +13,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from torch.optim import Optimizer
 
+from wdd.config.files import dump_yaml
 from wdd.data import DataSettings
 from wdd.decay.schedules import Schedule
 from wdd.errors import InputError
-from wdd.settings.files import dump_yaml
 from wdd.training.network import ModelSettings
 
 

@@ -16,8 +16,8 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
+from wdd.config.flags import Flags
 from wdd.errors import InputError, require
-from wdd.settings.flags import Flags
 
 _PRECISION_ALIASES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true")

@@ -6,7 +6,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.tensorboard.summary import hparams
 
-from wdd.settings.flags import Flags
+from wdd.config.flags import Flags
 
 _COMPARED = ("test/error", "test/loss", "train/loss", "decay/effective", "decay/kept", "weight_norm/total")
 

@@ -9,8 +9,8 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from wdd.callbacks import NormMonitor, WeightDecayMonitor
+from wdd.config.flags import Flags
 from wdd.runs.folder import FORMAT
-from wdd.settings.flags import Flags
 from wdd.training.module import Classifier
 from wdd.training.stopping import Diverged
 

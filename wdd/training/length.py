@@ -1,12 +1,12 @@
 """How long a run is, known before it starts, and what decay alone would do over it."""
 
+from wdd.config.flags import Flags
 from wdd.data import steps_per_epoch
 from wdd.decay.forecast import Forecast, forecast
 from wdd.decay.length import Length, length_of
 from wdd.decay.rules import DecayTooStrongError
 from wdd.decay.settings import rule_of, schedule_of
 from wdd.errors import InputError
-from wdd.settings.flags import Flags
 
 
 def run_length(flags: Flags, train_images: int) -> Length:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from wdd.config.flags import Flags, nested, section
 from wdd.decay.settings import known_optimizer, rule_of
 from wdd.errors import InputError, require
-from wdd.settings.flags import Flags, nested, section
 
 
 def names_rule_class(flags: Flags) -> bool:

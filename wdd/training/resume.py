@@ -8,10 +8,10 @@ from typing import Any
 
 from filelock import Timeout
 
+from wdd.config.flags import Flags
 from wdd.errors import InputError, require
 from wdd.runs.folder import RunFolder, logs_folder
 from wdd.runs.identity import defining_settings, differences
-from wdd.settings.flags import Flags
 from wdd.training.setup import Setup
 
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 
+from wdd.config.arguments import Layer, config_flags, read_layers
+from wdd.config.flags import Flags, nested, section, stack
 from wdd.data import DataSettings
 from wdd.data.settings import NAMED_SOURCES
 from wdd.decay.length import DEFAULT_EPOCHS
@@ -18,8 +20,6 @@ from wdd.decay.settings import schedule_of
 from wdd.errors import InputError, require
 from wdd.runs.folder import RunFolder
 from wdd.runs.identity import defining_settings, identity
-from wdd.settings.arguments import Layer, config_flags, read_layers
-from wdd.settings.flags import Flags, nested, section, stack
 from wdd.training.checkpoint_io import read_checkpoint
 from wdd.training.checks import check_argument, check_flags
 from wdd.training.cli import Argument, RunCLI, default_config, show_help

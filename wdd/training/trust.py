@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torchvision
 
+from wdd.config.arguments import SECTIONS, TEXT_FLAGS
 from wdd.decay.rules import RULES
-from wdd.settings.arguments import SECTIONS, TEXT_FLAGS
 
 _SAFE_CALLBACKS = (
     "wdd.callbacks.NormMonitor",

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from wdd.config.files import find_file, parse_yaml, read_yaml
+from wdd.config.flags import Flags, flatten
 from wdd.errors import InputError, require
-from wdd.settings.files import find_file, parse_yaml, read_yaml
-from wdd.settings.flags import Flags, flatten
 
 SECTIONS = ("optimizer", "schedule", "model", "data", "trainer")
 # These are paths and names, whatever they look like.
