@@ -16,7 +16,7 @@ import wdd
 from tests.callbacks.project import Project, fit, using
 from wdd.callbacks import NormMonitor, WeightDecayMonitor, findings
 from wdd.decay.schedules import Schedule
-from wdd.optim.reading import DecayReader
+from wdd.monitor.reading import DecayReader
 
 AdamW = torch.optim.AdamW
 COSINE, WARM_UP = Schedule(), Schedule(interval="step", warmup_epochs=10)

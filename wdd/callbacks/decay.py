@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from wdd.callbacks import findings
 from wdd.callbacks.monitor import Monitor, StepRecord, Values
-from wdd.optim.reading import Decay, rates
+from wdd.monitor.reading import Decay, rates
 
 GroupKey = tuple[int, int]  # the optimizer's position, and the group's in it
 

@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from wdd.decay.rules import Step
 from wdd.decay.wording import count
+from wdd.monitor.probe import largest_weight, loses_small_decay
+from wdd.monitor.reading import Decay
 from wdd.optim.base import DecayOptimizer, Group
-from wdd.optim.probe import largest_weight, loses_small_decay
-from wdd.optim.reading import Decay
 
 EXPLOSION = 10  # times the effective factor at the highest lr
 WEAK = 0.01  # the share removed over the whole run

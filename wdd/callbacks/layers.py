@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from wdd.callbacks.monitor import Values
+from wdd.monitor.products import inner_products
+from wdd.monitor.reading import Decay
 from wdd.optim import SGD, Adam
 from wdd.optim.base import Group
-from wdd.optim.norms import inner_products
-from wdd.optim.reading import Decay
 
 
 class Layer(NamedTuple):

@@ -15,7 +15,7 @@ from wdd.callbacks import dashboard
 from wdd.callbacks.scaling import loss_scale
 from wdd.callbacks.transfer import Transfers
 from wdd.errors import require
-from wdd.optim.reading import Decay, DecayReader, rates
+from wdd.monitor.reading import Decay, DecayReader, rates
 
 Values = dict[str, float | None]
 

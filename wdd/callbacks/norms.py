@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from wdd.callbacks import layers
 from wdd.callbacks.monitor import Monitor, StepRecord, Values
 from wdd.callbacks.scaling import gradient_scale
-from wdd.optim.norms import inner_products
+from wdd.monitor.products import inner_products
 
 
 class _Measurement(NamedTuple):

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wdd.decay.rules import PowerRule, Rule, Step, as_rule
+from wdd.monitor.probe import MeasuredRule, Probed, find_rule, largest_weight
 from wdd.optim.base import DecayOptimizer, Group, peak_lr
-from wdd.optim.probe import MeasuredRule, Probed, find_rule, largest_weight
 from wdd.optim.sgd import SGD
 
 # A rule follows lr and λ without a new probe, and schedulers that cycle momentum leave the decay alone.

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wdd.decay.rules import L2, PowerRule, Rule, Step
+from wdd.monitor.twin import Twin, isolated
 from wdd.optim.base import Group
-from wdd.optim.twin import Twin, isolated
 
 _STEPS = 8  # enough to show momentum, and past the five steps in which RAdam is still linear
 _TOLERANCE = 1e-6

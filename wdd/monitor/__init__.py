@@ -1,0 +1,1 @@
+"""Finds and checks the weight decay of any optimizer. Needs only torch and numpy."""
