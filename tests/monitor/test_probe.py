@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import wdd
 from wdd.decay.rules import Step
+from wdd.monitor import reading
 from wdd.monitor.probe import loses_small_decay
 from wdd.monitor.products import inner_products
 from wdd.monitor.reading import DecayReader
-from wdd.optim import reading
 
 LR, DECAY = 3e-3, 0.2
 SHRINKS, L2, NONE, UNKNOWN = (LR * DECAY, DECAY), (None, DECAY), (0, 0), (None, None)
