@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from wdd import callbacks
     from wdd.decay.convert import convert_weight_decay
     from wdd.decay.rules import PowerRule, Rule, Step
+    from wdd.decay.schedules import DecaySchedule, Schedule
     from wdd.models.resnet import resnet18
     from wdd.optim import SGD, Adam, decay_groups
     from wdd.runs.tables import load_runs
@@ -15,8 +16,10 @@ __version__ = "0.1.0"
 __all__ = [
     "SGD",
     "Adam",
+    "DecaySchedule",
     "PowerRule",
     "Rule",
+    "Schedule",
     "Step",
     "callbacks",
     "convert_weight_decay",
@@ -33,6 +36,8 @@ _HOMES = {
     "PowerRule": "decay.rules",
     "Rule": "decay.rules",
     "Step": "decay.rules",
+    "Schedule": "decay.schedules",
+    "DecaySchedule": "decay.schedules",
     "convert_weight_decay": "decay.convert",
     "load_runs": "runs.tables",
     "resnet18": "models.resnet",

@@ -12,7 +12,12 @@ CLOSED_FORM = ("decoupled", "fixed", "absolute", "independent", "corrected")
 
 _shared = {"warmup_epochs": st.sampled_from([0, 0.3, 1, 1.5]), "floor": st.sampled_from([0, 0.01, 0.5])}
 schedules = st.one_of(
-    st.builds(Schedule, interval=st.sampled_from(["epoch", "step"]), **_shared),
+    st.builds(
+        Schedule,
+        shape=st.sampled_from(["cosine", "linear", "wsd"]),
+        interval=st.sampled_from(["epoch", "step"]),
+        **_shared,
+    ),
     st.builds(
         Schedule,
         interval=st.sampled_from(["epoch", "step"]),

@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 
 from tests.decay.cases import schedules
 from wdd.decay.quadrature import nodes
-from wdd.decay.schedules import Schedule
+from wdd.decay.schedules import DecaySchedule, Schedule
 from wdd.errors import InputError
 
 
@@ -26,6 +26,9 @@ def multipliers(schedule, steps_per_epoch, total_steps):
         ({"restart_epochs": 1.4, "interval": "step"}, lr_scheduler.CosineAnnealingWarmRestarts, (7,), 1),
         ({"shape": "step", "drop_epochs": 8}, lr_scheduler.StepLR, (8, 0.1), 5),
         ({"shape": "constant", "warmup_epochs": 2}, lr_scheduler.LinearLR, (0.1, 1, 9), 1),
+        ({"shape": "constant", "warmup_steps": 10}, lr_scheduler.LinearLR, (0.1, 1, 9), 1),
+        ({"shape": "linear"}, lr_scheduler.PolynomialLR, (20,), 5),
+        ({"shape": "linear", "interval": "step", "floor": 0.1}, lr_scheduler.LinearLR, (1, 0.1, 100), 1),
     ],
 )
 def test_schedules_match_torch(options, scheduler, arguments, every):
@@ -36,6 +39,71 @@ def test_schedules_match_torch(options, scheduler, arguments, every):
         optimizer.step()
         reference.step()
     assert multipliers(Schedule(**options), 5, 100) == pytest.approx(expected)
+
+
+def test_wsd_is_flat_until_its_cooldown():
+    found = multipliers(Schedule("wsd", warmup_steps=2, cooldown=0.4, floor=0.2), None, 10)
+    assert found == pytest.approx([0.5, 1, 1, 1, 1, 1, 1, 0.8, 0.6, 0.4])
+
+
+@pytest.mark.parametrize(
+    ("options", "steps_per_epoch"),
+    [
+        ({}, 100),
+        ({}, 250),
+        ({}, None),
+        ({"warmup_epochs": 1}, 50),
+        ({"restart_epochs": 1, "restart_growth": 2}, 50),
+        ({"shape": "linear"}, 100),
+        ({"shape": "wsd"}, 25),
+    ],
+)
+def test_a_schedule_that_would_never_move_by_epoch_moves_by_step(options, steps_per_epoch):
+    assert Schedule(**options).falls_back_to_steps(steps_per_epoch, 100)
+    found = multipliers(Schedule(**options), steps_per_epoch, 100)
+    assert found == multipliers(Schedule(interval="step", **options), steps_per_epoch, 100)
+    assert found[-1] < 0.52
+
+
+def test_a_schedule_that_moves_by_epoch_is_left_to_do_so():
+    assert not Schedule().falls_back_to_steps(50, 100)
+    assert multipliers(Schedule(), 50, 100) == pytest.approx([1] * 50 + [0.5] * 50)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"warmup_epochs": 1}, "counted in steps"), ({"warmup_steps": 100}, "not shorter than the run")],
+)
+def test_a_schedule_that_does_not_fit_the_run_is_refused(options, cause):
+    with pytest.raises(InputError, match=cause):
+        Schedule(**options).require_fits(None, 100)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        (DecaySchedule(), lambda t: 0.04),
+        (DecaySchedule("cosine", 0.4), lambda t: 0.04 + 0.36 * math.sin(math.pi * t / 200) ** 2),
+        (DecaySchedule("cosine"), lambda t: 0.04 * math.cos(math.pi * t / 200) ** 2),
+        (DecaySchedule("linear", 0.14, until=0.55), lambda t: (0.04 + t / 1000) * (t < 55)),
+        (DecaySchedule(until=0.9), lambda t: 0.04 * (t < 90)),
+    ],
+)
+def test_decay_schedules_follow_their_formulas(schedule, expected):
+    found = [schedule.weight_decay(0.04, step, 100) for step in range(100)]
+    assert found == pytest.approx([expected(step) for step in range(100)])
+
+
+@pytest.mark.parametrize(("own", "main", "last"), [(0, 0.04, 0), (0, 0, 0), (0.02, 0.04, 0.2), (0.1, 0, 0.4)])
+def test_a_groups_own_decay_keeps_its_ratio_to_the_main_groups(own, main, last):
+    schedule = DecaySchedule("linear", final=0.4).for_group(own, main)
+    assert schedule.weight_decay(own, 100, 100) == pytest.approx(last)
+
+
+@pytest.mark.parametrize("options", [{"shape": "wsd"}, {"final": 0.1}, {"until": 0}, {"until": 90}])
+def test_bad_decay_schedules_are_refused_by_flag(options):
+    with pytest.raises(InputError, match=f"--decay_schedule.{next(iter(options))}"):
+        DecaySchedule(**options)
 
 
 def test_a_cosine_follows_the_warm_up_and_stays_at_its_floor():
@@ -61,7 +129,12 @@ def test_decimal_epochs_fall_on_whole_steps(options, at_110):
 @pytest.mark.parametrize(
     "options",
     [
-        {"shape": "linear"},
+        {"shape": "poly"},
+        {"cooldown": 0.1},
+        {"cooldown": 0, "shape": "wsd"},
+        {"warmup_steps": 2.5},
+        {"warmup_steps": math.inf},
+        {"warmup_steps": 10, "warmup_epochs": 1},
         {"floor": 2},
         {"floor": math.nan},
         {"floor": "0,1"},
