@@ -8,13 +8,25 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests import simulated_gpu
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+@pytest.fixture
+def simulation():
+    """Two simulated GPUs, for this test and the processes that it starts. Gives their `Activity`."""
+    if obstacle := simulated_gpu.obstacle():
+        pytest.skip(obstacle)
+    with simulated_gpu.installed() as activity:
+        yield activity
+
+
+@pytest.fixture(autouse=True)
+def _gpu_if_marked(request):
+    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
+        request.getfixturevalue("simulation")
 
 
 @pytest.fixture(scope="session")

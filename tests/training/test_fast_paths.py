@@ -123,6 +123,7 @@ def test_float16_with_a_fused_optimizer_and_clipping():
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="six whole runs take minutes on the simulated GPU")
 @pytest.mark.parametrize("flags", [[], GRAPH])
 def test_resnet18_ends_in_bfloat16_where_it_does_in_float32(flags):
     def mean_error(name, *more):
