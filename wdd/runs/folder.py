@@ -7,7 +7,7 @@ import json
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
@@ -16,9 +16,9 @@ from filelock import BaseFileLock, FileLock
 
 from wdd.atomic import remove, replacing
 from wdd.config.files import dump_yaml
-from wdd.errors import InputError, require
+from wdd.errors import InputError
+from wdd.runs.formats import FORMAT, require_readable, upgrade_plan, upgrade_result
 
-FORMAT = 1
 LOGS_FOLDER = "lightning_logs"
 RESULT_FILE = "result.json"
 PLAN_FILE = "sweep.json"
@@ -27,24 +27,34 @@ _CONFIG_HEADER = "# A wdd run. `wdd fit --config` with this file repeats it in a
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """`result.json`. Errors are fractions, and None for a diverged run."""
+    """`result.json`, whose fields docs/runs.md describes. Scores are None for a diverged run."""
 
     format: int = FORMAT
     status: Literal["finished", "diverged"]
     name: str
     identity: str
-    final_test_error: float | None
-    lowest_test_error: float | None
+    task: str = "images"
+    metric: str = "error"
+    final_test_metric: float | None = None
+    lowest_test_metric: float | None = None
+    final_test_loss: float | None = None
+    final_test_error: float | None = None
+    lowest_test_error: float | None = None
     final_val_error: float | None = None
     diverged_step: int | None = None
     steps: int
     steps_per_epoch: int
+    counts_steps: bool = False
     decay_kept: float | None
     seconds: float
     device: str
     precision: str
+    execution: str | None = None
     data_source: str
     data_fingerprint: str
+    data_facts: dict[str, Any] = field(default_factory=dict)
+    code: dict[str, str] | None = field(default_factory=dict)
+    harmless_edits: list[dict[str, str | None]] = field(default_factory=list)
     versions: dict[str, str]
     settings: dict[str, Any]
 
@@ -92,7 +102,12 @@ class RunFolder:
 
     @property
     def has_ended(self) -> bool:
-        return (self.path / RESULT_FILE).exists()
+        """Whether it has a whole result. A power cut can leave an empty file, and that run is done again."""
+        try:
+            json.loads((self.path / RESULT_FILE).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return False
+        return True
 
     def lock(self) -> BaseFileLock:
         """Raises `filelock.Timeout` at once if another process has the run. A killed holder frees it."""
@@ -130,8 +145,8 @@ class RunFolder:
 
     def read_result(self) -> Result:
         try:
-            return Result(**_read(self.path / RESULT_FILE))
-        except TypeError as error:
+            return Result(**upgrade_result(_read(self.path / RESULT_FILE), self.metrics))
+        except (TypeError, KeyError) as error:
             raise InputError(f"{self.path / RESULT_FILE} is not a wdd result: {error}") from None
 
 
@@ -160,7 +175,7 @@ def read_plan(sweep_dir: Path) -> tuple[str | None, list[PlannedRun]]:
     """The precision and runs of the sweep in `sweep_dir`, or None and no runs if none has started."""
     if not (sweep_dir / PLAN_FILE).exists():
         return None, []
-    plan = _read(sweep_dir / PLAN_FILE)
+    plan = upgrade_plan(_read(sweep_dir / PLAN_FILE))
     return plan["precision"], [PlannedRun(**run) for run in plan["runs"]]
 
 
@@ -177,12 +192,6 @@ def folder_name(text: str) -> str:
     '_b_=1+1'
     """
     return re.sub(r"[^\w.,=+-]+", "_", text).strip(".")[:60] or "run"
-
-
-def require_readable(format_version: object, path: Path) -> None:
-    """Refuse a file that this release cannot be sure to understand."""
-    require(isinstance(format_version, int), f"{path} was not written by wdd")
-    require(format_version == FORMAT, f"{path} has format {format_version}, from a newer wdd: upgrade wdd")
 
 
 def _write(path: Path, text: str) -> None:

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from wdd.atomic import replacing
 from wdd.errors import InputError, require
-from wdd.runs.folder import require_readable
+from wdd.runs.formats import require_readable
 
 
 class SafeCheckpointIO(TorchCheckpointIO):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from wdd.callbacks import NormMonitor, WeightDecayMonitor
 from wdd.config.flags import Flags
-from wdd.runs.folder import FORMAT
+from wdd.runs.formats import FORMAT
 from wdd.training.module import Classifier
 from wdd.training.stopping import Diverged
 
