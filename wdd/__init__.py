@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from wdd import callbacks
+    from wdd.data.tensors import TensorData
     from wdd.decay.convert import convert_weight_decay
     from wdd.decay.rules import PowerRule, Rule, Step
     from wdd.decay.schedules import DecaySchedule, Schedule
+    from wdd.models.gpt import gpt
     from wdd.models.resnet import resnet18
     from wdd.optim import SGD, Adam, decay_groups
     from wdd.runs.tables import load_runs
@@ -21,9 +23,11 @@ __all__ = [
     "Rule",
     "Schedule",
     "Step",
+    "TensorData",
     "callbacks",
     "convert_weight_decay",
     "decay_groups",
+    "gpt",
     "load_runs",
     "resnet18",
 ]
@@ -41,6 +45,8 @@ _HOMES = {
     "convert_weight_decay": "decay.convert",
     "load_runs": "runs.tables",
     "resnet18": "models.resnet",
+    "gpt": "models.gpt",
+    "TensorData": "data.tensors",
 }
 
 

@@ -5,7 +5,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from torchvision import datasets
 
-from wdd.data import DataSettings, load_data
+from wdd.data import ImageSettings, load_images
+from wdd.data.settings import NAMED_TEXTS
 from wdd.errors import InputError
 
 
@@ -22,7 +23,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def load():
-    return lambda source, **settings: load_data(DataSettings(str(source), **settings))
+    return lambda source, **settings: load_images(ImageSettings(str(source), **settings))
 
 
 @pytest.fixture
@@ -40,10 +41,6 @@ def refusal(load):
 
 class Handler(SimpleHTTPRequestHandler):
     def do_GET(self):
-        # torchvision looks for redirects first, with a GET that it marks so and never reads.
-        if self.headers["Method"] == "HEAD" and not self.server.stalls:
-            self.do_HEAD()
-            return
         self.server.fetched.append(self.path)
         if self.server.stalls:
             self.server.closing.wait()
@@ -66,6 +63,9 @@ def server(tmp_path, monkeypatch):
         monkeypatch.setattr(datasets.FashionMNIST, "mirrors", [server.url])
         for dataset in (datasets.CIFAR10, datasets.CIFAR100):
             monkeypatch.setattr(dataset, "url", server.url + dataset.filename)
+        monkeypatch.setitem(
+            NAMED_TEXTS, "shakespeare", (server.url + "input.txt", NAMED_TEXTS["shakespeare"][1])
+        )
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.closing.set()

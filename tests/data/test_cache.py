@@ -11,8 +11,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-import wdd.data.cache
-import wdd.data.decode
+import wdd.data.images.cache
+import wdd.data.images.decode
 from tests.data.examples import (
     DATA,
     assert_holds,
@@ -30,14 +30,14 @@ from wdd.data import memory
 @pytest.fixture
 def decodings(tmp_path, monkeypatch):
     """Count the decodings, in this process and those forked from it."""
-    tally, decode = write(tmp_path / "tally", b""), wdd.data.decode.decode
+    tally, decode = write(tmp_path / "tally", b""), wdd.data.images.decode.decode
 
     def counted(*arguments):
         with tally.open("a") as file:
             file.write("|")
         return decode(*arguments)
 
-    monkeypatch.setattr(wdd.data.decode, "decode", counted)
+    monkeypatch.setattr(wdd.data.images.decode, "decode", counted)
     return lambda: tally.stat().st_size
 
 
@@ -52,9 +52,9 @@ def test_decoded_once_whatever_the_subset_or_the_paths_spelling(root, load, deco
 def test_settings_import_no_torch_and_a_cached_load_no_decoder(root, load):
     load("digits"), load(write_parquet(root))
     script = (
-        "import sys; from wdd.data import DataSettings, steps_per_epoch\n"
-        "assert 'torch' not in sys.modules; from wdd.data import load_data\n"
-        "for source in sys.argv[1:]: load_data(DataSettings(source))\n"
+        "import sys; from wdd.data import ImageSettings, steps_per_epoch\n"
+        "assert 'torch' not in sys.modules; from wdd.data import load_images\n"
+        "for source in sys.argv[1:]: load_images(ImageSettings(source))\n"
         "print({'PIL', 'pyarrow', 'sklearn', 'torchvision', 'lightning'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, "digits", root], text=True) == "set()\n"
@@ -110,13 +110,13 @@ def test_a_fresh_copy_of_the_source_leaves_the_mapped_file_in_place(root, load, 
 
 
 def test_a_source_that_changes_while_it_is_read(root, refusal, monkeypatch, cache):
-    decode = wdd.data.decode.decode
+    decode = wdd.data.images.decode.decode
 
     def decode_beside_a_copy(*arguments):
         write(root / "train/ant/late.png", encode(DATA["train"][0][0]))
         return decode(*arguments)
 
-    monkeypatch.setattr(wdd.data.decode, "decode", decode_beside_a_copy)
+    monkeypatch.setattr(wdd.data.images.decode, "decode", decode_beside_a_copy)
     assert "changed while it was being read" in refusal(write_folders(root))
     assert not list(cache.rglob("*.pt"))
 
@@ -138,7 +138,7 @@ def test_a_truncated_cache_is_rebuilt(root, load, cache, decodings, pattern, kee
 
 
 def test_a_disk_that_fills_leaves_nothing_half_written(root, load, refusal, monkeypatch, cache):
-    replacing = wdd.data.cache.replacing
+    replacing = wdd.data.images.cache.replacing
 
     class SmallDisk(io.BytesIO):
         def write(self, content):
@@ -152,7 +152,7 @@ def test_a_disk_that_fills_leaves_nothing_half_written(root, load, refusal, monk
             yield SmallDisk()
 
     with monkeypatch.context() as patch:
-        patch.setattr(wdd.data.cache, "replacing", on_a_small_disk)
+        patch.setattr(wdd.data.images.cache, "replacing", on_a_small_disk)
         assert "No space left on device.\nGive another folder with --data.cache_dir" in refusal(
             write_folders(root)
         )
@@ -195,7 +195,7 @@ def test_eight_processes_share_one_download_and_one_decoding(server, load, monke
 
 
 def test_decoding_holds_one_copy_of_the_pixels(root, load):
-    data = {"train": random_split(1500, (48, 48, 3)), "test": random_split(6, (48, 48, 3))}
+    data = {"train": random_split(1500, (48, 48, 3)), "test": random_split(6, (48, 48, 3), seed=1)}
     load(write_parquet(root / "imports"))
     write_parquet(root / "large", data)
     tracemalloc.start()
@@ -206,14 +206,14 @@ def test_decoding_holds_one_copy_of_the_pixels(root, load):
 
 
 def test_too_large_for_the_host_is_refused_before_decoding(root, refusal, monkeypatch):
-    monkeypatch.delattr(wdd.data.decode, "read_pixels")
+    monkeypatch.delattr(wdd.data.images.decode, "read_pixels")
     message = refusal(write_parquet(root), image_size=1_000_000)
-    assert "(18 images of 1000000×1000000) takes 54.0 TB" in message
+    assert "(18 images of 1000000×1000000), decoded, takes 54.0 TB" in message
     assert "--data.image_size" in message
 
 
 def test_too_large_for_the_disk_is_refused_before_decoding(root, refusal, monkeypatch):
-    monkeypatch.delattr(wdd.data.decode, "read_pixels")
+    monkeypatch.delattr(wdd.data.images.decode, "read_pixels")
     usage = shutil.disk_usage(".")._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     assert "take 2.6 kB, but" in refusal(write_parquet(root))
@@ -231,4 +231,4 @@ def test_a_jobs_memory_limit_counts_also_when_the_data_is_cached(
     monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path / "groups")
     write(tmp_path / "groups/job/step/memory.max", b"max\n")
     write(tmp_path / "groups" / file, b"2000\n")
-    assert "takes 2.6 kB decoded, but this host has 2.0 kB" in refusal(root)
+    assert "decoded, takes 2.6 kB, but this host has 2.0 kB" in refusal(root)

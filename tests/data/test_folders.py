@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 from torchvision.datasets import ImageFolder
 
-from tests.data.examples import CLASSES, DATA, assert_holds, encode, write, write_folders, write_parquet
+from tests.data.examples import (
+    CLASSES,
+    DATA,
+    assert_holds,
+    encode,
+    random_split,
+    write,
+    write_folders,
+    write_parquet,
+)
 
 
 def test_matches_torchvisions_image_folder(root, load):
@@ -30,7 +39,7 @@ def test_clutter_changes_nothing(root, load):
 
 
 def test_test_wins_over_val_unless_it_has_no_classes(root, load):
-    write_folders(root, {**DATA, "val": DATA["train"]})
+    write_folders(root, {**DATA, "val": random_split(12, seed=2)})
     assert_holds(load(root))
     shutil.rmtree(root / "test")
     write(root / "test" / "unlabelled.png", encode(DATA["test"][0][0]))

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.data.examples import CLASSES, DATA, assert_holds, encode, write_parquet, write_shard
-from wdd.data.sources.parquet_tables import read_tables
+from wdd.data.images.sources.parquet_tables import read_tables
 from wdd.errors import InputError
 
 IMAGES, LABELS = DATA["test"]
@@ -108,7 +108,7 @@ def test_no_shard_is_counted_twice(root, refusal, copy):
 @pytest.mark.parametrize("other", ["train_10k.parquet", "train/data.parquet"])
 def test_a_whole_split_is_not_joined_to_another_copy(root, refusal, other):
     write_shard(with_test_shard(root) / other, *DATA["train"])
-    assert "is not the split's only file" in refusal(root)
+    assert "not shards of one series" in refusal(root)
 
 
 @pytest.mark.parametrize("name", ["train_part2.parquet", "test2.parquet", "train/more/0003.parquet"])
@@ -161,7 +161,7 @@ def test_a_damaged_footer_is_refused_or_harmless(root):
     for place, bit in itertools.product(range(footer, footer + 700, 2), (4, 128)):
         shard.write_bytes(content[:place] + bytes([content[place] ^ bit]) + content[place + 1 :])
         with contextlib.suppress(InputError):
-            train = read_tables([shard], [[root / "test-00001-of-00003.parquet"]]).train
+            train = read_tables([shard], [[root / "test-00001-of-00003.parquet"]], check=len).train
             assert len(list(train.images())) == len(train.labels) == 4
 
 

@@ -7,8 +7,8 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import center_crop, resize
 
 from tests.data.examples import DATA, assert_holds, encode, random_data, write, write_folders
-from wdd.data.pixels import read_pixels, read_shape
-from wdd.data.sources.source import Encoded
+from wdd.data.images.pixels import read_pixels, read_shape
+from wdd.data.images.sources.source import Encoded
 from wdd.errors import InputError
 
 COLOUR = DATA["train"][0][0]
@@ -143,11 +143,22 @@ def test_one_late_colour_image_makes_the_set_colour(root, load):
 
 
 @pytest.mark.parametrize("odd_one", ["train/ant/0000.png", "test/cat/last.png"])
-@pytest.mark.parametrize(("shape", "side"), [((6, 8, 3), 6), ((150, 140, 3), 128)])
-def test_mixed_sizes_take_the_median_shorter_side_up_to_a_limit(root, load, odd_one, shape, side):
-    write(write_folders(root, random_data(shape)) / odd_one, encode(np.zeros((20, 3), np.uint8)))
+@pytest.mark.parametrize("shape", [(6, 8), (224, 224)])
+def test_one_odd_image_is_brought_to_the_size_of_the_rest(root, load, odd_one, shape):
+    data = random_data(shape)
+    write(write_folders(root, data) / odd_one, encode(data["train"][0][0][:, 1:]))
     loaded = load(root)
-    assert loaded.train.images.shape[1:] == loaded.test.images.shape[1:] == (side, side, 3)
+    assert loaded.train.images.shape[1:3] == loaded.test.images.shape[1:3] == shape
+    np.testing.assert_array_equal(loaded.train.images[1:, :, :, 0], data["train"][0][1:])
+    assert f"mixed sizes, scaled and cropped to {shape[0]}×{shape[1]}" in loaded.summary["read"]
+
+
+@pytest.mark.parametrize(("shape", "side"), [((6, 8), 6), ((150, 140), 128)])
+def test_mixed_sizes_take_the_median_shorter_side_up_to_a_limit(root, load, shape, side):
+    write_folders(root, random_data(shape))
+    for place in range(3):
+        write(root / f"train/ant/odd{place}.png", encode(GREY[: 2 + place, :, 0]))
+    assert load(root).facts["image_size"] == [side, side]
 
 
 def test_large_images_keep_their_order(root, load):

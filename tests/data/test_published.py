@@ -2,15 +2,14 @@
 
 import pickle
 import shutil
-import socket
 
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 from torchvision import datasets
 
-from tests.data.examples import CLASSES, assert_holds, random_data, write_cifar, write_idx
-from wdd.data.sources import named
+from tests.data.examples import CLASSES, assert_holds, random_data, random_split, write_cifar, write_idx
+from wdd.data import cache
 
 COLOUR = random_data(shape=(32, 32, 3))
 GREY = random_data(shape=(28, 28))
@@ -39,7 +38,9 @@ def test_cifar_is_downloaded_once(server, load, monkeypatch, dataset):
 
 
 def test_fashion_mnist_is_downloaded(server, load, monkeypatch):
-    data = {split: (GREY["train"][0], np.arange(12) % 10) for split in GREY}
+    data = {
+        split: (random_split(12, (28, 28), seed)[0], np.arange(12) % 10) for seed, split in enumerate(GREY)
+    }
     monkeypatch.setattr(datasets.FashionMNIST, "resources", write_idx(server.folder, data, ".gz"))
     loaded = load("fashion_mnist")
     assert_holds(loaded, data)
@@ -59,11 +60,10 @@ def test_a_failed_download_points_to_a_local_copy_and_can_be_retried(
             archive.write_bytes(content[:1000])
         else:
             patch.setattr(server, "stalls", True)
-            patch.setattr(named, "DOWNLOAD_TIMEOUT_SECONDS", 0.1)
+            patch.setattr(cache, "DOWNLOAD_TIMEOUT_SECONDS", 0.1)
         message = refusal("cifar10")
     assert "--data.source FOLDER" in message
     assert datasets.CIFAR10.url in message
-    assert socket.getdefaulttimeout() is None
     archive.write_bytes(content)
     assert_holds(load("cifar10"), COLOUR)
 
@@ -84,12 +84,8 @@ def test_a_pickle_with_another_checksum_is_never_loaded(root, refusal, monkeypat
     write_cifar(root, COLOUR, monkeypatch)
     changed = (root / "cifar-10-batches-py" / name).resolve()
     changed.write_bytes(pickle.dumps("changed"))
-    unpickled, loads = [], pickle.loads
-    monkeypatch.setattr(
-        pickle, "loads", lambda content, **how: unpickled.append(content) or loads(content, **how)
-    )
+    monkeypatch.delattr(pickle, "load")
     assert f"{changed} does not have the published checksum" in refusal(changed if ".." in name else root)
-    assert changed.read_bytes() not in unpickled
 
 
 def test_a_missing_cifar_file(root, refusal, monkeypatch):

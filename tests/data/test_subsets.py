@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.examples import random_split, write_folders, write_parquet
-from wdd.data import DataSettings
-from wdd.data.split import stratified
+from wdd.data import ImageSettings
+from wdd.data.images.split import stratified
 from wdd.errors import InputError
 
 
@@ -53,7 +53,7 @@ def test_validation_is_held_out_whatever_the_training_size(root, load):
 
 def test_validation_leaves_every_class_a_training_image(root, load):
     images, _ = random_split(12)
-    write_parquet(root, {"train": (images, np.array([0] * 9 + [1, 1, 2])), "test": random_split(6)})
+    write_parquet(root, {"train": (images, np.array([0] * 9 + [1, 1, 2])), "test": random_split(6, seed=1)})
     assert load(root, val_size=9).train.labels.tolist() == [0, 1, 2]
 
 
@@ -86,4 +86,4 @@ def test_settings_that_do_not_suit_the_data(root, refusal, settings, message):
 )
 def test_settings_out_of_range(field, value):
     with pytest.raises(InputError, match=f"--data.{field} "):
-        DataSettings(**{field: value})
+        ImageSettings(**{field: value})

@@ -1,117 +1,102 @@
-"""Decode a source once, and map the result into memory ever after.
-
-A source has one folder in the cache for each image size. In it, `FINGERPRINT.pt` holds the pixels and labels,
-and `STAMP.json` says that the source's files, in the state that gave this stamp, decode to that fingerprint.
-Both appear atomically and their names determine their content, so only writers need the lock. A source that
-is touched or copied afresh gains a stamp and keeps its pixels, which running jobs may have mapped.
-"""
+"""The cache folder, which holds downloads and what was worked out from a source's files."""
 
 import hashlib
 import json
-import pickle
+import os
 import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from http.client import HTTPException
 from pathlib import Path
+from shutil import copyfileobj
+from stat import S_ISLNK
 from typing import NamedTuple
 
-import torch
+import platformdirs
 from filelock import FileLock
 
 from wdd.atomic import replacing
-from wdd.data.sources import Source, find_source
-from wdd.data.split import Split
-from wdd.errors import InputError, require
+from wdd.errors import InputError
 
-# Raise this whenever the same files would decode to something else.
-FORMAT = 2
+# A cluster's firewall often drops packets without an answer.
+DOWNLOAD_TIMEOUT_SECONDS = 30.0
 
 
-class Decoded(NamedTuple):
-    train: Split
-    test: Split
-    classes: list[str]
-    fingerprint: str
+def user_path(path: str) -> Path:
+    """A path as a shell would take it. `Path.expanduser` would raise on a ~name that is no user's."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def load_decoded(name: str, image_size: int | None, cache_dir: Path) -> Decoded:
+@contextmanager
+def cache_folder(chosen: str | None) -> Iterator[Path]:
+    """Yield the cache folder. Readers report their own files' errors, so any other is the cache's."""
+    folder = user_path(chosen or os.environ.get("WDD_CACHE_DIR") or platformdirs.user_cache_dir("wdd"))
     try:
-        return _load_or_decode(name, image_size, cache_dir)
-    except (OSError, UnicodeEncodeError) as error:
-        # The sources report their own files' errors, so this one is the cache's. torch maps only UTF-8 paths.
+        yield folder
+    except (OSError, UnicodeEncodeError) as error:  # torch maps only files whose paths are UTF-8
         raise InputError(
-            f"Cannot write the data cache in {cache_dir}: {getattr(error, 'strerror', None) or error}.\n"
+            f"Cannot write the data cache in {folder}: {getattr(error, 'strerror', None) or error}.\n"
             "Give another folder with --data.cache_dir or $WDD_CACHE_DIR."
         ) from error
 
 
-def _load_or_decode(name: str, image_size: int | None, cache_dir: Path) -> Decoded:
-    source = find_source(name, cache_dir / "downloads")
-    folder = cache_dir / "decoded" / _digest((FORMAT, source.name, image_size))
-    stamp = _stamp(source)
-    entry = folder / f"{stamp}.json"
-    if decoded := _read(entry):
-        return decoded
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):
-        if decoded := _read(entry):
-            return decoded
-        from wdd.data.decode import decode
-
-        _outwait_timestamps(source)
-        decoded = Decoded(*decode(source, image_size, folder))
-        require(
-            _stamp(find_source(name, cache_dir / "downloads")) == stamp,
-            f"--data.source {name} changed while it was being read. Run again once it is complete.",
-        )
-        _write(entry, decoded)
-        # Mapped pages are shared between processes.
-        return _read(entry) or decoded
-
-
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
+    """A short name for a JSON value."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def _stamp(source: Source) -> str:
-    """The change time counts too: `cp -p`, rsync and tar put an old modification time on new content."""
-    return _digest(source.states)
+class FileState(NamedTuple):
+    """What shows that a file has changed. `cp -p` and tar can set `modified_ns`, but not `changed_ns`."""
+
+    path: str
+    size: int
+    modified_ns: int
+    changed_ns: int
 
 
-def _outwait_timestamps(source: Source) -> None:
-    """Let the file system's clock tick past the last change, so that any later change alters the stamp."""
-    newest = max((state.changed_ns for state in source.states), default=0)
+def file_states(paths: Iterable[str | os.PathLike[str]]) -> list[FileState]:
+    states = []
+    for path in paths:
+        own = os.lstat(path)
+        stat = Path(path).stat() if S_ISLNK(own.st_mode) else own
+        # A link may be pointed at another file of the same size and times.
+        changed_ns = max(own.st_ctime_ns, stat.st_ctime_ns)
+        states.append(FileState(os.fspath(path), stat.st_size, stat.st_mtime_ns, changed_ns))
+    return states
+
+
+def wait_for_clock_tick(states: list[FileState]) -> None:
+    """File times are coarse. Wait until any further change to these files would give them a new state."""
+    newest = max((state.changed_ns for state in states), default=0)
     tick = 2.0 if newest % 10**9 == 0 else 0.02
     time.sleep(min(tick, max(0.0, newest / 1e9 + tick - time.time())))
 
 
-def _read(entry: Path) -> Decoded | None:
-    try:
-        about = json.loads(entry.read_bytes())
-        classes, fingerprint = about["classes"], about["fingerprint"]
-    except (OSError, ValueError):
-        return None
-    splits = _read_splits(entry.with_name(f"{fingerprint}.pt"))
-    return Decoded(*splits, classes, fingerprint) if splits else None
+def download(url: str, checksum: str, folder: Path, advice: str) -> Path:
+    """The file at `url`, fetched into `folder` unless it is there with this MD5 or SHA-256 checksum."""
+    from urllib.request import urlopen
 
+    path = folder / url.rsplit("/", 1)[1]
 
-def _read_splits(path: Path) -> tuple[Split, Split] | None:
-    try:
-        train, test = torch.load(path, mmap=True, weights_only=True)
-    except (OSError, RuntimeError, pickle.UnpicklingError):
-        return None
-    return Split(*train), Split(*test)
+    def is_whole() -> bool:
+        algorithm = "md5" if len(checksum) == 32 else "sha256"
+        return path.is_file() and checksum_of(path.read_bytes(), algorithm) == checksum
 
-
-def _write(entry: Path, decoded: Decoded) -> None:
-    pixels = entry.with_name(f"{decoded.fingerprint}.pt")
-    if _read_splits(pixels) is None:
-        for outdated in entry.parent.iterdir():
-            if outdated.suffix in (".pt", ".json", ".partial"):
-                outdated.unlink()
+    if is_whole():
+        return path
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
         try:
-            with replacing(pixels) as file:
-                torch.save([(split.images, split.labels) for split in (decoded.train, decoded.test)], file)
-        except RuntimeError as error:
-            # torch hides a failed write behind an error of its own.
-            raise error.__context__ or error from None
-    with replacing(entry) as file:
-        file.write(json.dumps({"classes": decoded.classes, "fingerprint": decoded.fingerprint}).encode())
+            if not is_whole():  # another process may have fetched it meanwhile
+                with urlopen(url, timeout=DOWNLOAD_TIMEOUT_SECONDS) as response, replacing(path) as file:
+                    copyfileobj(response, file)
+            if not is_whole():
+                path.unlink()
+                raise OSError("it does not have the published checksum")
+        except (OSError, HTTPException) as error:
+            raise InputError(f"Could not download {url} into {folder}: {error}.\n{advice}") from error
+    return path
+
+
+def checksum_of(content: bytes, algorithm: str) -> str:
+    return hashlib.new(algorithm, content, usedforsecurity=False).hexdigest()

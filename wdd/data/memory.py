@@ -1,12 +1,12 @@
-"""Whether a data set fits: in the host's memory, on the cache's disk, on the device."""
+"""Whether data fits in the host's memory or on the device, and moving it there."""
 
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import torch
 from rich.filesize import decimal
+from torch import Tensor
 
 from wdd.errors import require
 
@@ -17,27 +17,24 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
-def require_host_memory(size: int, subject: str) -> None:
+def require_host_memory(size: int, subject: str, advice: str) -> None:
+    """Refuse beforehand, because Linux grants too large an allocation and kills the process that uses it."""
     free = free_memory(torch.device("cpu"))
     require(
-        size <= free,
-        f"{subject} takes {decimal(size)} decoded, but this host has {decimal(free)} of free memory.\n"
-        "Give a smaller --data.image_size, or a source with fewer images.",
+        size <= free, f"{subject} takes {decimal(size)}, but this host has {decimal(free)} free.\n{advice}"
     )
 
 
-def require_disk(size: int, folder: Path) -> None:
-    free = shutil.disk_usage(folder).free
-    require(
-        size <= free,
-        f"The decoded images take {decimal(size)}, but {folder} has {decimal(free)} free.\n"
-        "Give another --data.cache_dir, or a smaller --data.image_size.",
-    )
+def keep_near(values: Tensor, device: torch.device) -> Tensor:
+    """`values` on the device if they fit there easily, and otherwise where they are."""
+    return values.to(device) if values.nbytes <= DEVICE_SHARE * free_memory(device) else values
 
 
-def storage_device(size: int, device: torch.device) -> torch.device:
-    """Where to keep `size` bytes of images that `device` will train on."""
-    return device if size <= DEVICE_SHARE * free_memory(device) else torch.device("cpu")
+def send(values: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work that is queued on it."""
+    if device.type == "cuda" and not values.is_cuda:
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
 
 
 def free_memory(device: torch.device) -> int:

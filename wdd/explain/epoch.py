@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from wdd.config.flags import Flags
-from wdd.data.settings import NAMED_SOURCES, DataSettings, steps_per_epoch
+from wdd.data.settings import NAMED_SOURCES, ImageSettings, steps_per_epoch
 from wdd.decay.length import length_of
 from wdd.decay.settings import whole
 from wdd.errors import InputError, require
@@ -49,9 +49,9 @@ class Epoch:
             raise InputError(f"{cause}give --steps_per_epoch, or --train_size and --batch_size")
         return length_of(self.flags, steps_per_epoch(images, batch_size)).steps_per_epoch
 
-    def _data(self) -> DataSettings:
+    def _data(self) -> ImageSettings:
         given = [flag for flag in DATA_FLAGS if flag in self.flags]
-        return DataSettings(**{flag.removeprefix("data."): self.flags[flag] for flag in given})
+        return ImageSettings(**{flag.removeprefix("data."): self.flags[flag] for flag in given})
 
     def _batch_size(self) -> int | None:
         return self._data().batch_size if self.of_fit else whole(self.flags, "data.batch_size")

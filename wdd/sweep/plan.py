@@ -10,7 +10,7 @@ from typing import Any
 
 from wdd.config.arguments import Layer
 from wdd.config.flags import Flags, flatten, section, stack
-from wdd.data import DataSettings, load_data
+from wdd.data import DataSettings, load_images
 from wdd.errors import InputError, require
 from wdd.runs.folder import folder_name
 from wdd.runs.identity import defining_settings, identity
@@ -112,7 +112,7 @@ class _Planner:
         trainer = build_trainer(setup if self._here else resolve([*layers, _ANY_MACHINE]))
         kind = repr((setup.model, flags["optimizer"], flags["data.source"], flags["data.image_size"]))
         if kind not in self._built:
-            module = Classifier(setup, load_data(setup.data))
+            module = Classifier(setup, load_images(setup.data))
             module.check(world_size=1)
             # A CUDA context here would last for the whole sweep. Each worker checks its own device.
             if self._here and trainer.strategy.root_device.type == "cpu":
@@ -134,7 +134,7 @@ class _Planner:
 
 
 def _data_facts(settings: DataSettings) -> tuple[str, int]:
-    data = load_data(settings)
+    data = load_images(settings)
     return data.fingerprint, len(data.train)
 
 

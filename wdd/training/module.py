@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torchmetrics import Metric, SumMetric
 
-from wdd.data import Batch, EvalBatches, ImageData, Split, TrainBatches
+from wdd.data import Batch, EvalBatches, ImageData, TrainBatches
+from wdd.data.images.split import Split
 from wdd.optim import decay_groups
 from wdd.training.graph import CapturedStep, StepFunction
 from wdd.training.length import run_length
@@ -100,7 +101,7 @@ class Classifier(LightningModule):
         return {"device": self.device, "rank": self.global_rank, "world_size": self.trainer.world_size}
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return batch._replace(images=batch.images.contiguous(memory_format=self._trial.layout))
+        return batch._replace(inputs=batch.inputs.contiguous(memory_format=self._trial.layout))
 
     def on_fit_start(self) -> None:
         self.batch_scores = self.batch_scores.to(self.device)
@@ -128,9 +129,9 @@ class Classifier(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         if self._captured:
-            loss, scores = self._captured(batch.images, batch.labels)
+            loss, scores = self._captured(batch.inputs, batch.targets)
         else:
-            loss, scores = self._step(self.network, batch.images, batch.labels)
+            loss, scores = self._step(self.network, batch.inputs, batch.targets)
         if self.trainer.world_size > 1:
             loss, scores = loss * batch.share, scores * (batch.share / self.trainer.world_size)
         self.batch_scores[batch_idx] = scores
@@ -144,9 +145,9 @@ class Classifier(LightningModule):
             super().backward(loss, *args, **kwargs)
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        if count := len(batch.labels):
+        if count := len(batch.targets):
             name = list(self._held_out)[dataloader_idx]
-            loss, error = loss_and_scores(self.network, batch.images, batch.labels)[1].double() * count
+            loss, error = loss_and_scores(self.network, batch.inputs, batch.targets)[1].double() * count
             self._totals[f"{name}/loss"].update(loss)
             self._totals[f"{name}/error"].update(error.round())
 

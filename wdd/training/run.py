@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from wdd import __version__
-from wdd.data import ImageData, load_data
+from wdd.data import ImageData, load_images
 from wdd.decay.forecast import Forecast
 from wdd.decay.rules import DecayTooStrongError
 from wdd.decay.wording import line
@@ -73,7 +73,7 @@ class _Run:
     def __init__(self, setup: Setup, data: ImageData | None) -> None:
         started = time.monotonic()
         self.setup, self.trainer, self.max_seconds = setup, build_trainer(setup), max_seconds(setup)
-        self.data = data or load_data(setup.data)
+        self.data = data or load_images(setup.data)
         self.module = Classifier(setup, self.data)
         self.module.check(self.trainer.world_size)
         self.module.check_device(self.trainer.strategy.root_device, self.trainer.world_size)
@@ -196,7 +196,7 @@ def _versions() -> dict[str, str]:
 def score_checkpoint(setup: Setup) -> bool:
     """Print a checkpoint's loss and error on the held-out images. False if the loss is not finite."""
     assert setup.checkpoint_path is not None
-    trainer, data = build_trainer(setup, training=False), load_data(setup.data)
+    trainer, data = build_trainer(setup, training=False), load_images(setup.data)
     checkpoint = read_checkpoint(setup.checkpoint_path)
     require(
         checkpoint["wdd"]["classes"] == list(data.classes),

@@ -5,21 +5,27 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from wdd.data.order import seeded
+from wdd.data.settings import PerChannel
+
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """`images` is uint8, NHWC with 1 or 3 channels, and `labels` is int64. Both are on the host."""
+    """Labelled images on the host.
+
+    Attributes:
+        images: uint8, NHWC with 1 or 3 channels.
+        labels: int64.
+        mean: With `std`, how the batches that are made of these images are normalised.
+    """
 
     images: Tensor
     labels: Tensor
+    mean: PerChannel = 0.5
+    std: PerChannel = 0.5
 
     def __len__(self) -> int:
         return len(self.labels)
-
-
-def seeded(seed: int, *stream: int) -> np.random.RandomState:
-    """A private generator. RandomState's streams, unlike Generator's, are the same in every NumPy."""
-    return np.random.RandomState(np.random.PCG64(np.random.SeedSequence(seed % 2**64, spawn_key=stream)))
 
 
 def stratified(labels: np.ndarray, size: int, *, hold_out: bool = False) -> np.ndarray:
@@ -36,7 +42,7 @@ def stratified(labels: np.ndarray, size: int, *, hold_out: bool = False) -> np.n
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     counts = np.bincount(labels)
     ends = np.cumsum(counts)
-    # The share of its class that is taken before each image.
+    # Images are taken in order of `turn`: the share of an image's class that comes before it.
     turn = np.empty(len(labels))
     turn[by_class] = (np.arange(len(labels)) - np.repeat(ends - counts, counts)) / np.repeat(counts, counts)
     if hold_out:

@@ -4,11 +4,11 @@ import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from stat import S_ISLNK
 from typing import NamedTuple
 
 import numpy as np
 
+from wdd.data.cache import FileState
 from wdd.errors import InputError, require
 
 TRAIN_NAMES = ("train", "training")
@@ -28,7 +28,7 @@ class Encoded(NamedTuple):
 
 
 class RawSplit(NamedTuple):
-    """`images()` goes through the images in the labels' order. `sample` is a few of them, to plan by."""
+    """`images()` goes through the images in the labels' order. `sample` has a few, to choose a size by."""
 
     labels: np.ndarray
     images: Callable[[], Iterable[Encoded]]
@@ -36,35 +36,26 @@ class RawSplit(NamedTuple):
 
 
 class RawData(NamedTuple):
+    """`left_out` has the paths that turned out, on reading, to be no part of the data."""
+
     train: RawSplit
     test: RawSplit
     classes: list[str]
-
-
-class FileState(NamedTuple):
-    path: str
-    size: int
-    modified_ns: int
-    changed_ns: int
+    left_out: Sequence[str] = ()
 
 
 class Source(NamedTuple):
-    """A source that is found but unread. `states` covers every file that `read` depends on."""
+    """A source that is found but unread.
+
+    Attributes:
+        states: Those of every file that `read` depends on.
+        ignored: The paths beside them that a user might expect to be read, and that are not.
+    """
 
     name: str
     states: list[FileState]
     read: Callable[[], RawData]
-
-
-def file_states(paths: Iterable[str | os.PathLike[str]]) -> list[FileState]:
-    states = []
-    for path in paths:
-        own = os.lstat(path)
-        stat = Path(path).stat() if S_ISLNK(own.st_mode) else own
-        # A link may be pointed at another file of the same size and times.
-        changed_ns = max(own.st_ctime_ns, stat.st_ctime_ns)
-        states.append(FileState(os.fspath(path), stat.st_size, stat.st_mtime_ns, changed_ns))
-    return states
+    ignored: Sequence[str] = ()
 
 
 def plain_name(entry: os.DirEntry[str]) -> str:
@@ -86,13 +77,13 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
     return entry.is_dir()
 
 
-def files_below(folder: str, suffixes: tuple[str, ...], above: tuple[str, ...] = ()) -> Iterator[str]:
+def files_below(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     real = os.path.realpath(folder)
     require(real not in above, f"{folder} is a link to a folder that contains it.")
     for entry in visible(folder):
         if is_folder(entry):
-            yield from files_below(entry.path, suffixes, (*above, real))
-        elif entry.name.lower().endswith(suffixes):
+            yield from files_below(entry.path, (*above, real))
+        else:
             yield entry.path
 
 

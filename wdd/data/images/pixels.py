@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
-from wdd.data.sources.source import Encoded
+from wdd.data.images.sources.source import Encoded
 from wdd.errors import InputError
 
 Image.init()
@@ -17,16 +17,7 @@ Image.init()
 _FORMATS: list[str] = [
     name for name in ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF") if name in Image.OPEN
 ]
-# By EXIF orientation. ImageOps.exif_transpose also rewrites the other tags, and fails on a camera's odd ones.
-_UPRIGHT: dict[object, Image.Transpose] = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# The EXIF orientations that swap width and height.
 _QUARTER_TURNS = (5, 6, 7, 8)
 _WHITE_IS_ZERO = 0
 
@@ -35,6 +26,15 @@ class Shape(NamedTuple):
     height: int
     width: int
     channels: int
+
+
+def holds_image(path: str) -> bool:
+    """Whether the file begins as an image in one of the formats that are decoded."""
+    try:
+        read_shape(Encoded(path))
+    except InputError:
+        return False
+    return True
 
 
 def read_shape(encoded: Encoded) -> Shape:
@@ -46,21 +46,21 @@ def read_shape(encoded: Encoded) -> Shape:
         return Shape(height, width, 1 if _is_grey(image) else 3)
 
 
-def read_pixels(encoded: Encoded, side: int | None) -> np.ndarray:
-    """HWC pixels. With `side`, the shorter side is scaled to it and the longer one is cropped evenly."""
-    if isinstance(encoded.content, np.ndarray) and side is None:
+def read_pixels(encoded: Encoded, size: tuple[int, int] | None) -> np.ndarray:
+    """HWC pixels. With a `size` of (height, width), the image is scaled to cover it, and cropped evenly."""
+    if isinstance(encoded.content, np.ndarray) and size is None:
         return np.atleast_3d(encoded.content)
     with _opened(encoded) as image:
-        if side:
+        if size:
             # A JPEG can skip most of the detail that resizing would discard.
-            image.draft(None, (2 * side, 2 * side))
+            image.draft(None, (2 * max(size), 2 * max(size)))
         image.load()
-        turn = _UPRIGHT.get(_orientation(image))
+        if _orientation(image):
+            del image.info["exif"]  # or Pillow would write the tags back, which fails on a camera's odd ones
+            ImageOps.exif_transpose(image, in_place=True)
         image = _eight_bit(image)
-        if turn is not None:
-            image = image.transpose(turn)
-        if side and image.size != (side, side):
-            image = ImageOps.fit(image, (side, side), Image.Resampling.BICUBIC)
+        if size and image.size != size[::-1]:
+            image = ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)
         return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1)
 
 
@@ -107,7 +107,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 
 
 def _upper_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep grey to 255, and it hands over a deep TIFF's numbers as stored."""
+    """Grey of 12 or 16 bits as 8. Pillow's own conversion clips at 255, and ignores a TIFF's tags."""
     values = np.asarray(image)
     tags = getattr(image, "tag_v2", {})
     bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]

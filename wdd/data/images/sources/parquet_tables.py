@@ -1,7 +1,7 @@
 """Read labels and encoded images from Parquet shards."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from wdd.data.sources.source import SAMPLE_SIZE, Encoded, RawData, RawSplit, require_same_classes
+from wdd.data.images.sources.source import SAMPLE_SIZE, Encoded, RawData, RawSplit, require_same_classes
 from wdd.errors import InputError, require
 
 _IMAGE_COLUMNS = ("img", "image")
@@ -26,9 +26,14 @@ class _Shard(NamedTuple):
     classes: list[str] | None
 
 
-def read_tables(train_paths: list[Path], test_candidates: Iterable[list[Path]]) -> RawData:
+def read_tables(
+    train_paths: list[Path], test_candidates: list[list[Path]], check: Callable[[list[Path]], None]
+) -> RawData:
+    """The test split is the first candidate with labels. `check` vets a split's file names first."""
+    check(train_paths)
     train = [_read_shard(path) for path in train_paths]
     for paths in test_candidates:
+        check(paths)
         test = [_read_shard(path) for path in paths]
         # The Hub marks a test split whose labels are withheld with -1.
         if _labels(test) - {-1, None}:
@@ -39,7 +44,8 @@ def read_tables(train_paths: list[Path], test_candidates: Iterable[list[Path]]) 
         if None in shard.labels:
             raise InputError(f"{shard.path}, row {shard.labels.index(None)} has no label.")
     classes = _declared_classes(train + test) or _inferred_classes(train, test)
-    return RawData(_split(train, classes), _split(test, classes), classes)
+    unused = [str(path) for others in test_candidates if others is not paths for path in others]
+    return RawData(_split(train, classes), _split(test, classes), classes, unused)
 
 
 @contextmanager

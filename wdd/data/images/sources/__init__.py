@@ -6,9 +6,10 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from wdd.data.cache import user_path
+from wdd.data.images.sources import folders, parquet, published
+from wdd.data.images.sources.source import Source, visible
 from wdd.data.settings import NAMED_SOURCES
-from wdd.data.sources import cifar, folders, idx, named, parquet
-from wdd.data.sources.source import Source, visible
 from wdd.errors import InputError, require
 
 __all__ = ["Source", "find_source"]
@@ -16,13 +17,13 @@ __all__ = ["Source", "find_source"]
 # Deep enough for the Hugging Face cache's snapshots/HASH/plain_text/.
 _SEARCH_DEPTH = 3
 _SEARCH_FOLDERS = 1000
-_FINDERS = (cifar.find, idx.find, parquet.find, folders.find)
+_FINDERS = (published.find_cifar, published.find_idx, parquet.find, folders.find)
 
 
 def find_source(name: str, downloads: Path) -> Source:
     """A known name wins over a folder of that name, which is reached as ./NAME."""
     if name in NAMED_SOURCES:
-        return Source(name, [], partial(named.read, name, downloads))
+        return Source(name, [], partial(published.read_named, name, downloads))
     try:
         return _find_local(name)
     except OSError as error:
@@ -30,13 +31,13 @@ def find_source(name: str, downloads: Path) -> Source:
 
 
 def _find_local(name: str) -> Source:
-    path = Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111 (Path's raises on ~unknown)
+    path = Path(os.path.realpath(user_path(name)))
     require(
         path.exists(),
         f"--data.source {name} is neither a folder nor one of {', '.join(NAMED_SOURCES)}.",
     )
-    if path.name in cifar.ARCHIVES:
-        return cifar.from_archive(path)
+    if path.name in published.ARCHIVES:
+        return published.from_archive(path)
     require(path.is_dir(), f"--data.source {name} is a file. Give the folder that holds both splits.")
     found = list(_search(path))
     require(

@@ -1,0 +1,1 @@
+"""Labelled images: found, decoded once, checked, cached, and batched on the device."""
