@@ -165,7 +165,9 @@ def _dispatch(operation, args, kwargs):
     if target.type != "cuda":
         return result
     index = activity.current_device if target.index is None else target.index
-    result = tree_map(lambda leaf: DeviceTensor(leaf, index) if torch.is_tensor(leaf) else leaf, result)
+    # A view is an inference tensor if its base is, whatever the mode.
+    with torch.inference_mode(args[0].is_inference()) if operation.is_view else nullcontext():
+        result = tree_map(lambda leaf: DeviceTensor(leaf, index) if torch.is_tensor(leaf) else leaf, result)
     return return_and_correct_aliasing(operation, args, kwargs, result) if changes_shape else result
 
 

@@ -58,7 +58,6 @@ def stopped(signals):
         ["--optimizer", "torch.optim.AdamW", "--schedule.interval", "step", "--schedule.warmup_epochs", 0.5],
         ["--trainer.accumulate_grad_batches", 2, "--trainer.log_every_n_steps", 2],
         ["--trainer.max_steps", 13, "--data.val_size", 20],
-        ["--model.cuda_graph", "true"],
     ],
 )
 def test_a_run_stopped_anywhere_ends_as_an_unbroken_one(signals, arguments):

@@ -5,14 +5,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from wdd.runs.folder import RunFolder
 from wdd.training.history import History
-from wdd.training.stopping import OUT_OF_TIME, Stopped, StopRequest
+from wdd.training.stopping import OUT_OF_TIME, Stopped, StopRequest, Vote
 
 _LEAST_SECONDS = 120
 _TRAINING_PER_SAVING = 200
@@ -41,11 +39,9 @@ class Checkpointer(Checkpoint):
         self._seconds, self._at_ends = seconds, at_ends
         self._due = time.monotonic() + (_LEAST_SECONDS if seconds is None else seconds)
         self._deadline = time.monotonic() + max_seconds
-        self._host_group: Any = None
+        self._vote = Vote()
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.world_size > 1:
-            self._host_group = dist.new_group(backend="gloo")
         for other in trainer.checkpoint_callbacks:
             # Its last.ckpt would replace the run's with a stale one, or one that cannot resume.
             if isinstance(other, ModelCheckpoint) and other.save_last:
@@ -56,7 +52,7 @@ class Checkpointer(Checkpoint):
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         epoch_ends = trainer.is_last_batch or trainer.global_step == trainer.max_steps or trainer.stops_early
-        if not epoch_ends and (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
+        if not epoch_ends and (batch_idx + 1) % trainer.accumulate_grad_batches == 0 and self._vote.is_due():
             # Reading a GPU's loss would wait for it, so there divergence is found at the epoch's end.
             diverged = outputs["loss"].is_cpu and not math.isfinite(outputs["loss"])
             self._act(trainer, save=False, diverged=diverged)
@@ -73,13 +69,10 @@ class Checkpointer(Checkpoint):
         now = time.monotonic()
         exit_status = self._stop.exit_status or (OUT_OF_TIME if now > self._deadline else 0)
         save = save or now >= self._due or self._stop.wants_checkpoint
-        if self._host_group is not None:
-            votes = torch.tensor([exit_status, save, diverged])
-            dist.all_reduce(votes, dist.ReduceOp.MAX, self._host_group)
-            exit_status, save, diverged = votes.tolist()
-        if diverged:
+        exit_status, saves, has_diverged = self._vote.highest(trainer.strategy, exit_status, save, diverged)
+        if has_diverged:
             self._history.checked_batch_scores(trainer)
-        if save or exit_status:
+        if saves or exit_status:
             self._save(trainer)
         if exit_status:
             raise Stopped(exit_status, trainer.is_global_zero)

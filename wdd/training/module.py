@@ -13,13 +13,11 @@ from torchmetrics import Metric, SumMetric
 from wdd.data import Batch, EvalBatches, ImageData, TrainBatches
 from wdd.data.images.split import Split
 from wdd.optim import decay_groups
-from wdd.training.graph import CapturedStep, StepFunction
+from wdd.tasks.passes import Passes
 from wdd.training.length import run_length
-from wdd.training.network import build_network
+from wdd.training.network import build_network, logits_of
 from wdd.training.optimizers import build_optimizer, check_step, takes_any_layout
-from wdd.training.ordered_sum import ordered_average
 from wdd.training.setup import Setup
-from wdd.training.step import loss_and_scores
 from wdd.training.trial import fit_to_images, lay_out
 
 
@@ -48,8 +46,7 @@ class Classifier(LightningModule):
         self._totals: Any = torch.nn.ModuleDict(
             {f"{name}/{score}": _exact_sum() for name in self._held_out for score in ("loss", "error")}
         )
-        self._step: StepFunction = loss_and_scores
-        self._captured: CapturedStep | None = None
+        self.passes = Passes(self.step)
         self.next_batch = 0
         self.batch_scores = torch.zeros(self.length.batches_per_epoch, 2)
         self.held_out_scores: dict[str, float] = {}
@@ -70,6 +67,14 @@ class Classifier(LightningModule):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
+
+    def step(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The batch's mean cross-entropy, and a detached pair of that loss and the share misclassified."""
+        logits = logits_of(self.network(images))
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        loss = torch.nn.functional.cross_entropy(logits, labels)
+        error = (logits.argmax(dim=1) != labels).to(loss.dtype).mean()
+        return loss, torch.stack([loss.detach(), error])
 
     def _build_optimizer(self) -> Optimizer:
         everything = self._execution.decay_biases_and_norms
@@ -105,17 +110,6 @@ class Classifier(LightningModule):
 
     def on_fit_start(self) -> None:
         self.batch_scores = self.batch_scores.to(self.device)
-        trainer, execution = self.trainer, self._execution
-        if execution.compile or (execution.cuda_graph and self.device.type == "cuda"):
-            # A sweep's runs share the compiled code, and by default a ninth shape would run uncompiled.
-            torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-            self._step = torch.compile(loss_and_scores, dynamic=False)
-        if trainer.world_size > 2 and self.device.type == "cpu":
-            trainer.model.register_comm_hook(None, ordered_average)  # type: ignore[union-attr, operator]
-        # DDP, accumulation and loss scaling each hook into autograd's own backward pass.
-        plain_backward = trainer.world_size == trainer.accumulate_grad_batches == 1 and trainer.scaler is None
-        if execution.cuda_graph and plain_backward and trainer.model is self:
-            self._captured = CapturedStep(self.network, self._step)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         multiplier = self._schedule.multiplier(self.global_step, *self.length[1:])
@@ -128,26 +122,19 @@ class Classifier(LightningModule):
         generator.manual_seed(int(position.generate_state(1)[0]))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        if self._captured:
-            loss, scores = self._captured(batch.inputs, batch.targets)
-        else:
-            loss, scores = self._step(self.network, batch.inputs, batch.targets)
-        if self.trainer.world_size > 1:
-            loss, scores = loss * batch.share, scores * (batch.share / self.trainer.world_size)
-        self.batch_scores[batch_idx] = scores
+        loss, scores = self.passes.train(batch.inputs, batch.targets, batch.share)
+        weight = batch.share / self.trainer.world_size
+        self.batch_scores[batch_idx] = scores if weight == 1 else scores * weight
         self.next_batch = batch_idx + 1
         return loss
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        if self._captured:
-            self._captured.hand_over_gradients()
-        else:
-            super().backward(loss, *args, **kwargs)
+        self.passes.backward(loss)
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         if count := len(batch.targets):
             name = list(self._held_out)[dataloader_idx]
-            loss, error = loss_and_scores(self.network, batch.inputs, batch.targets)[1].double() * count
+            loss, error = self.passes.test(batch.inputs, batch.targets).double() * count
             self._totals[f"{name}/loss"].update(loss)
             self._totals[f"{name}/error"].update(error.round())
 
@@ -162,9 +149,6 @@ class Classifier(LightningModule):
             self.held_out_scores = scores
             # For callbacks such as EarlyStopping. `self.log` would round the values and cost a millisecond.
             self.trainer.callback_metrics.update({tag: torch.tensor(value) for tag, value in scores.items()})
-
-    def on_fit_end(self) -> None:
-        self._captured = None  # teardown has moved the weights, so the graphs point at freed memory
 
 
 def _exact_sum() -> Metric:

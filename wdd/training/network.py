@@ -20,14 +20,15 @@ class ModelSettings:
         network_args: Its arguments, such as `stem: cifar` for wdd.resnet18.
         decay_biases_and_norms: Decay biases and normalisation weights too, as the paper does.
         compile: Run the network and the loss through torch.compile.
-        cuda_graph: Compile the forward and backward pass, and replay them as one CUDA graph.
+        cuda_graph: On a GPU, replay each pass as one CUDA graph. By default, networks made of torch's,
+            torchvision's and wdd's layers are; true vouches for any other, and false keeps all eager.
     """
 
     network: str = "wdd.resnet18"
     network_args: dict[str, Any] = field(default_factory=dict)
     decay_biases_and_norms: bool = True
     compile: bool = False
-    cuda_graph: bool = False
+    cuda_graph: bool | None = None
 
 
 def build_network(settings: ModelSettings, num_classes: int) -> nn.Module:

@@ -21,6 +21,7 @@ from wdd.errors import InputError, require
 from wdd.runs.folder import Result, RunFolder
 from wdd.training import resume
 from wdd.training.assembly import build_trainer, max_seconds
+from wdd.training.capture import Execution
 from wdd.training.checkpoint_io import read_checkpoint
 from wdd.training.checkpointer import Checkpointer
 from wdd.training.console import Console, print_ending, print_resume
@@ -82,6 +83,7 @@ class _Run:
         self.stored_flags = {
             flag: value for flag, value in setup.chosen.items() if not flag.startswith(_OF_ONE_LAUNCH)
         }
+        self.execution = Execution(setup.model.cuda_graph, setup.model.compile)
         self.history = History(self.module, self.stored_flags, started)
 
     def step_of(self, path: Path) -> int:
@@ -112,7 +114,7 @@ class _Run:
             at_ends=keep_checkpoint,
             max_seconds=self.max_seconds,
         )
-        trainer.callbacks += [self.history, checkpointer]  # type: ignore[attr-defined]
+        trainer.callbacks += [self.execution, self.history, checkpointer]  # type: ignore[attr-defined]
         diverged = None
         with stop.listening():
             self._open(folder, first_step)
@@ -169,6 +171,7 @@ class _Run:
             seconds=round(self.history.seconds, 3),
             device=device_name(self.trainer.strategy.root_device, self.trainer.world_size),
             precision=setup.flags["trainer.precision"],
+            execution=self.execution.path,
             data_source=Path(setup.flags["data.source"]).name,
             data_fingerprint=self.data.fingerprint,
             versions=_versions(),
@@ -208,6 +211,7 @@ def score_checkpoint(setup: Setup) -> bool:
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()[:200]
         raise InputError(f"--model.network does not match {setup.checkpoint_path}: {cause}") from None
+    trainer.callbacks.append(Execution())  # type: ignore[attr-defined]
     trainer.validate(module, verbose=False)
     scores = module.held_out_scores
     if not trainer.is_global_zero:

@@ -1,0 +1,1 @@
+"""The LightningModules and DataModules: network, batches, loss and metric."""
