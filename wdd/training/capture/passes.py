@@ -155,11 +155,12 @@ class CapturedPasses(Passes):
         def forward_and_backward() -> list[Tensor]:
             loss, scores = self.training_step(inputs, targets)
             loss = loss * self._share_on_device.to(loss.dtype)
-            gradients = dict(zip(params, self._gradients_of(loss), strict=True))
-            trained[:] = [param for param in params if gradients[param] is not None]
+            pairs = zip(params, self._gradients_of(loss), strict=True)
+            gradients = {param: gradient for param, gradient in pairs if gradient is not None}
+            trained[:] = gradients
             views = [self._gradients.views[param] for param in trained]
             store = torch._foreach_add_ if self._plan.accumulation > 1 else torch._foreach_copy_
-            store(views, [gradients[param] for param in trained])  # type: ignore[operator]
+            store(views, list(gradients.values()))
             return [loss.detach(), scores.detach(), *views]
 
         def forward() -> list[Tensor]:

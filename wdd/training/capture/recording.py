@@ -74,7 +74,7 @@ def _capture(
     torch._C._cuda_clearCublasWorkspaces()
     try:
         # Other threads, such as NCCL's watchdog, may go on calling CUDA meanwhile.
-        capturing = torch.cuda.graph(graph, beside and beside.pool(), stream, "thread_local")
+        capturing = torch.cuda.graph(graph, beside.pool() if beside else None, stream, "thread_local")
         with _no_garbage_collection(), capturing:
             return graph, work()
     except Exception:
