@@ -32,7 +32,8 @@ def own_cluster(workplace, tmp_path_factory):
 def submitted(*options):
     """The id of a sweep's jobs, whose shell has been killed. Their runs stall until `go_on` is called."""
     Path("stall").touch()
-    shell = launch("wdd", "sweep", "study.yaml", *options, "--slurm.setup", "set -eu; echo >> started")
+    setup = "set -eu; echo ${SRUN_CPUS_PER_TASK-} >> started"
+    shell = launch("wdd", "sweep", "study.yaml", *options, "--slurm.setup", setup)
     job = next(line for line in shell.stdout if line.startswith("slurm")).split()[2].rstrip(".")
     shell.kill()
     shell.communicate()
@@ -75,13 +76,13 @@ def test_a_sweep_outlives_its_shell_a_cancelled_job_and_a_time_limit():
     write_study(set=STALLING, seeds=[0, 1, 2])
     assert wdd("sweep", "study.yaml", "--trainer.default_root_dir", "local") == 0
     options = ["--slurm.jobs", 2, "--slurm.time", "0:20:00", "--slurm.comment", "a b; c", "--slurm.mem", "1G"]
-    with submitted(*options) as job:
+    with submitted(*options, "--slurm.cpus-per-task", 2) as job:
         assert set(slurm("squeue", "-hj", job, "-o", "%k|%l|%m").splitlines()) == {"a b; c|20:00|1G"}
         wait_for_runs_to_start(2)
         slurm("scancel", f"{job}_0")
         slurm("scancel", "--signal=USR2", f"{job}_1")  # Slurm's warning of the time limit
         go_on(job)
-    assert (starts(), len(ended())) == (3, 3)
+    assert (Path("started").read_text().split(), len(ended())) == (["2"] * 3, 3)
     assert all(metrics(SWEEP / name) == metrics("local" / SWEEP / name) for name in ended())
     assert sum("resuming at step" in log.read_text() for log in SWEEP.glob("*/log.txt")) == 2
 

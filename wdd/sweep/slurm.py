@@ -24,6 +24,8 @@ _TIME_LIMIT_WARNING = 128 + getattr(signal, "SIGUSR2", 0)
 _SECONDS_BETWEEN_LOOKS = 2
 _LOOKS_BETWEEN_QUERIES = 5
 _WANTS_MORE_TIME = 75
+# The srun of Slurm 22.05 to 23.02 does not inherit sbatch's --cpus-per-task, and may bind a job to one CPU.
+_PASS_ON_CPUS = "[[ -z $SLURM_CPUS_PER_TASK ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK"
 # Slurm forgets a pre-empted job that ends within its grace time. The shell asks for the requeue, since the
 # signal can come before Python is ready for it. A job that is not RUNNING is cancelled or requeued already.
 _REQUEUE = f"""\
@@ -87,7 +89,7 @@ def submit(tasks: Sequence[Task], options: SlurmOptions, workers: int | None, sw
         time=None,  # the partition's own limit, in place of submitit's five minutes
         array_parallelism=jobs,
         stderr_to_stdout=True,
-        setup=[*options.setup, "set +e"],
+        setup=[_PASS_ON_CPUS, *options.setup, "set +e"],
         teardown=[_REQUEUE],
         additional_parameters={"requeue": True} | options.sbatch,
     )
