@@ -11,14 +11,16 @@ if TYPE_CHECKING:
     from wdd.decay.schedules import DecaySchedule, Schedule
     from wdd.models.gpt import gpt
     from wdd.models.resnet import resnet18
-    from wdd.optim import SGD, Adam, decay_groups
+    from wdd.optim import SGD, Adam, Combined, Decayed, decay_groups
     from wdd.runs.tables import load_runs
 
 __version__ = "0.1.0"
 __all__ = [
     "SGD",
     "Adam",
+    "Combined",
     "DecaySchedule",
+    "Decayed",
     "PowerRule",
     "Rule",
     "Schedule",
@@ -36,6 +38,8 @@ __all__ = [
 _HOMES = {
     "Adam": "optim",
     "SGD": "optim",
+    "Decayed": "optim",
+    "Combined": "optim",
     "decay_groups": "optim",
     "PowerRule": "decay.rules",
     "Rule": "decay.rules",

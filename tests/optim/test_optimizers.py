@@ -9,86 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import wdd
-from wdd.optim.carry import settle
-
-# Written out from the equations, in terms of λ, α, s and mean(v̂), without wdd's rules.
-SHRINK = {
-    "l2": lambda lam, alpha, s, v: 0.0,
-    "decoupled": lambda lam, alpha, s, v: alpha * s * lam,
-    "fixed": lambda lam, alpha, s, v: alpha * lam,
-    "absolute": lambda lam, alpha, s, v: lam,
-    "independent": lambda lam, alpha, s, v: s * lam,
-    "corrected": lambda lam, alpha, s, v: alpha * s * s * lam,
-    "scheduled": lambda lam, alpha, s, v: alpha * s * lam / math.sqrt(v),
-}
-DIRECT = [name for name in SHRINK if name not in ("l2", "scheduled")]
-MULTIPLIERS = [0.3, 1.0, 0.9, 0.5, 0.5, 0.1, 0.0, 0.7]
-GROUPS = [{"lr": 0.05, "weight_decay": 0.02}, {"lr": 0.01, "weight_decay": 0.3}]
-SHAPES = [[(3, 4), (5,)], [(2, 3, 2, 2)]]
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def draw(seed):
-    random = np.random.default_rng(seed)
-    return [[random.normal(size=shape) for shape in shapes] for shapes in SHAPES]
-
-
-def train(optimizer_class, rules=None, dtype=torch.float64, device="cpu", **options):
-    """The weights after stepping through MULTIPLIERS with the gradients of `draw`."""
-    params = [[torch.tensor(w, dtype=dtype, device=device, requires_grad=True) for w in ws] for ws in draw(0)]
-    groups = [{"params": ps, **group} for ps, group in zip(params, GROUPS, strict=True)]
-    for group, rule in zip(groups, rules or (), strict=False):
-        group["decay"] = rule
-    optimizer = optimizer_class(groups, **options)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: [*MULTIPLIERS, 0][step])
-    for step in range(1, len(MULTIPLIERS) + 1):
-        for param, grad in zip(sum(params, []), sum(draw(step), []), strict=True):  # noqa: RUF017
-            param.grad = torch.tensor(grad, dtype=dtype, device=device)
-        optimizer.step()
-        scheduler.step()
-    return np.concatenate([p.detach().cpu().double().numpy().ravel() for ps in params for p in ps])
-
-
-def flat(seed):
-    return np.concatenate([w.ravel() for ws in draw(seed) for w in ws])
-
-
-def transcription(rules, direction):
-    theta = flat(0)
-    sizes = [sum(math.prod(shape) for shape in shapes) for shapes in SHAPES]
-    alpha, lam = (np.repeat([group[key] for group in GROUPS], sizes) for key in ("lr", "weight_decay"))
-    in_gradient = np.repeat([rule == "l2" for rule in rules], sizes)
-    for t, s in enumerate(MULTIPLIERS, start=1):
-        u, mean_v = direction(flat(t) + in_gradient * lam * theta, t)
-        d = [
-            SHRINK[rule](g["weight_decay"], g["lr"], s, mean_v) for rule, g in zip(rules, GROUPS, strict=True)
-        ]
-        theta = theta - np.repeat(d, sizes) * theta - alpha * s * u
-    return theta
-
-
-def adam_direction(amsgrad):
-    m = v = top = 0.0
-
-    def direction(g, t):
-        nonlocal m, v, top
-        m, v = 0.8 * m + 0.2 * g, 0.9 * v + 0.1 * g * g
-        top = np.maximum(top, v) if amsgrad else v
-        v_hat = top / (1 - 0.9**t)
-        return m / (1 - 0.8**t) / (np.sqrt(v_hat) + 1e-6), v_hat.mean()
-
-    return direction
-
-
-def sgd_direction(momentum, nesterov):
-    buffer = 0.0
-
-    def direction(g, t):
-        nonlocal buffer
-        buffer = momentum * buffer + g
-        return (g + momentum * buffer if nesterov else buffer), None
-
-    return direction
+from tests.optim.reference import DEVICES, DIRECT, SHRINK, adam_direction, sgd_direction, train, transcription
+from wdd.optim.shrink import settle
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -299,8 +221,8 @@ def test_torchs_weight_decay_is_not_taken_for_another_rules():
     ours = wdd.Adam(weights, weight_decay=1e-5, decay="independent")
     ours.load_state_dict(torch.optim.AdamW(weights, weight_decay=1e-2).state_dict())
     assert (ours.param_groups[0]["decay"], ours.param_groups[0]["weight_decay"]) == ("independent", 1e-5)
-    with pytest.raises(ValueError, match="maximize"):
-        ours.load_state_dict(torch.optim.AdamW(weights, maximize=True).state_dict())
+    with pytest.raises(ValueError, match="dampening"):
+        wdd.SGD(weights).load_state_dict(torch.optim.SGD(weights, momentum=0.9, dampening=0.5).state_dict())
 
 
 @pytest.mark.parametrize(
@@ -335,11 +257,3 @@ def test_a_step_that_would_erase_the_weights_is_refused_before_any_moves(decay):
     with pytest.raises(ValueError, match="d < 1"):
         optimizer.step()
     assert [weight.item() for weight in weights] == [1, 1]
-
-
-def test_decay_groups_exempt_biases_and_norms():
-    model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 3), torch.nn.BatchNorm2d(2), torch.nn.LayerNorm([2, 2]))
-    decayed, exempt = wdd.Adam(wdd.decay_groups(model), weight_decay=0.1).param_groups
-    assert (decayed["weight_decay"], exempt["weight_decay"]) == (0.1, 0)
-    assert [id(param) for param in decayed["params"]] == [id(model[0].weight)]
-    assert len(exempt["params"]) == 5

@@ -24,16 +24,16 @@ def convert_weight_decay(weight_decay: float, *, source: str | Rule, target: str
             rule.has_closed_form,
             f"no λ matches the {rule.name} rule exactly: what it removes depends on the gradients",
         )
-    step = Step(weight_decay, lr, lr)
+    step = Step.at_peak(weight_decay, lr)
     shrink = source.per_step(step)
     return weight_decay if target.per_step(step) == shrink else weight_decay_for(shrink, rule=target, lr=lr)
 
 
 def weight_decay_for(shrink: float, *, rule: Rule, lr: float) -> float:
     """The λ at which `rule` has d = `shrink` at the peak learning rate `lr`."""
-    per_unit = rule.per_step(Step(1.0, lr, lr))
+    per_unit = rule.per_step(Step.at_peak(1.0, lr))
     require(
-        per_unit > 0 and math.isclose(rule.per_step(Step(shrink / per_unit, lr, lr)), shrink),
+        per_unit > 0 and math.isclose(rule.per_step(Step.at_peak(shrink / per_unit, lr)), shrink),
         f"cannot find λ for the {rule.name} rule: its d is not proportional to λ",
     )
     return shrink / per_unit

@@ -1,8 +1,10 @@
 """The decay rules. One step is θ ← θ − d·θ − lr·u, and a rule says what d is."""
 
+import inspect
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple, final
 
 from wdd.errors import InputError, require
@@ -17,12 +19,21 @@ class Step(NamedTuple):
         lr: α·s, the learning rate of this step.
         second_moment: mean(v̂), for a rule that sets `needs_second_moment`. On a GPU it is a tensor, so
             keep to arithmetic operators.
+        index: The steps taken before this one.
+        total_steps: The steps in the whole run, where known.
     """
 
     weight_decay: float
     peak_lr: float
     lr: float
     second_moment: Any = None
+    index: int = 0  # type: ignore[assignment]
+    total_steps: int | None = None
+
+    @classmethod
+    def at_peak(cls, weight_decay: float, lr: float) -> "Step":
+        """The first step of a run that starts at its peak learning rate."""
+        return cls(weight_decay, lr, lr, total_steps=1)
 
     @property
     def multiplier(self) -> float:
@@ -30,8 +41,15 @@ class Step(NamedTuple):
         if self.lr == self.peak_lr:
             return 1.0
         if self.peak_lr == 0:
-            raise InputError("this decay rule needs a peak learning rate: build the optimizer with lr > 0")
+            raise InputError("this decay rule needs a peak learning rate above 0: pass peak_lr=")
         return self.lr / self.peak_lr
+
+    @property
+    def progress(self) -> float:
+        """The share of the run that came before this step: `index` / `total_steps`."""
+        if self.total_steps is None:
+            raise InputError("this decay rule reads step.progress: pass total_steps= to the optimizer")
+        return self.index / self.total_steps
 
 
 class Rule(ABC):
@@ -72,8 +90,32 @@ class Rule(ABC):
         return next((name for name, rule in RULES.items() if rule == self), type(self).__name__)
 
     @property
+    def signature(self) -> str:
+        """The name, with the arguments of a rule that is not in the table. Saved state records it.
+
+        >>> PowerRule(1, 0.5).signature
+        'PowerRule(lr_power=1.0, schedule_power=0.5)'
+        """
+        if self in RULES.values():
+            return self.name
+        names = inspect.signature(type(self)).parameters
+        arguments = [f"{name}={_as_text(getattr(self, name))}" for name in names if hasattr(self, name)]
+        return f"{self.name}({', '.join(arguments)})"
+
+    @property
     def equation(self) -> str:
         return f"d = {type(self).__name__}.per_step(λ, α, lr)"
+
+
+def _as_text(argument: Any) -> str:
+    """Text that is the same in every process, which the `repr` of a function or an object is not."""
+    if isinstance(argument, Rule):
+        return argument.signature
+    if isinstance(argument, list | tuple):
+        return f"[{', '.join(map(_as_text, argument))}]"
+    if isinstance(argument, Real):
+        return repr(float(argument))
+    return repr(argument) if argument is None or isinstance(argument, str) else type(argument).__name__
 
 
 class L2(Rule):
@@ -155,15 +197,44 @@ class Scheduled(Rule):
         return step.weight_decay / step.second_moment**0.5
 
 
-RULES: dict[str, Rule] = {
-    "l2": L2(),
-    "decoupled": PowerRule(1, 1),
-    "fixed": PowerRule(1, 0),
-    "absolute": PowerRule(0, 0),
-    "independent": PowerRule(0, 1),
-    "corrected": PowerRule(1, 2),
-    "scheduled": Scheduled(),
+class NamedRule(NamedTuple):
+    """A row of the table of rules.
+
+    Attributes:
+        paper: The paper's name for its step, if it has one.
+        libraries: The optimizers elsewhere that decay in this way.
+    """
+
+    rule: Rule
+    paper: str = ""
+    libraries: tuple[str, ...] = ()
+
+
+TABLE = {
+    "l2": NamedRule(L2(), libraries=("torch Adam and SGD",)),
+    "decoupled": NamedRule(
+        PowerRule(1, 1),  # d = α·s·λ: decay anneals with the learning rate
+        paper="Eq. 2",
+        libraries=("torch AdamW", "optax adamw", "Keras 3", "DeepSpeed", "bitsandbytes"),
+    ),
+    "fixed": NamedRule(
+        PowerRule(1, 0),  # d = α·λ: decay stays at full strength while the learning rate anneals
+        paper="Eq. 1",
+    ),
+    "absolute": NamedRule(
+        PowerRule(0, 0),  # d = λ: `fixed`, with d typed directly
+        paper="Eq. 1",
+        libraries=("TensorFlow Addons AdamW and SGDW", "optax adafactor"),
+    ),
+    "independent": NamedRule(
+        PowerRule(0, 1),  # d = s·λ: AdamW as Loshchilov and Hutter wrote it
+        paper="Alg. 1",
+        libraries=("Composer DecoupledAdamW and DecoupledSGDW",),
+    ),
+    "corrected": NamedRule(PowerRule(1, 2), libraries=("AdamC",)),  # d = α·s²·λ
+    "scheduled": NamedRule(Scheduled(), libraries=("AdamS",)),
 }
+RULES = {name: row.rule for name, row in TABLE.items()}
 
 
 def as_rule(decay: str | Rule) -> Rule:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from wdd.decay.rules import as_rule
-from wdd.optim.base import Bucket, Group
+from wdd.optim.buckets import Bucket, as_real
 from wdd.optim.norms import sums, sums_of_squares
+from wdd.optim.options import Group
+from wdd.optim.shrink import with_l2
 
 
 def next_second_moment(groups: list[Group], buckets: list[list[Bucket]]) -> Any:
@@ -34,12 +36,12 @@ def _total(group: Group, bucket: Bucket) -> Tensor:
     beta = float(group["betas"][1])
     grads = bucket.grads
     if as_rule(group["decay"]).in_gradient:
-        grads = list(torch._foreach_add(grads, bucket.params, alpha=float(group["weight_decay"])))
-    grads, squares = _real(grads), _real(bucket.column("exp_avg_sq"))
+        grads = with_l2(bucket, float(group["weight_decay"]))
+    grads, squares = as_real(grads), as_real(bucket.column("exp_avg_sq"))
     if group["amsgrad"]:
         updated = torch._foreach_mul(squares, beta)
         torch._foreach_addcmul_(updated, grads, grads, value=1 - beta)
-        torch._foreach_maximum_(updated, _real(bucket.column("max_exp_avg_sq")))
+        torch._foreach_maximum_(updated, as_real(bucket.column("max_exp_avg_sq")))
         totals = sums(list(updated))
     elif squares[0].is_cpu:
         # Σv follows the same recurrence as v, so carrying it saves a pass over v.
@@ -54,7 +56,3 @@ def _total(group: Group, bucket: Bucket) -> Tensor:
     log_beta = math.log(beta) if beta else -math.inf
     corrections = torch.expm1((torch.stack(bucket.column("step")).to(totals.dtype) + 1) * log_beta)
     return -(totals / corrections).sum()
-
-
-def _real(tensors: list[Tensor]) -> list[Tensor]:
-    return [torch.view_as_real(t.resolve_conj()) for t in tensors] if tensors[0].is_complex() else tensors

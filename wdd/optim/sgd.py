@@ -1,22 +1,22 @@
 """SGD with any decay rule."""
 
-from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from wdd.decay.rules import Rule, as_rule
+from wdd.decay.rules import Rule
 from wdd.errors import require
-from wdd.optim.base import Bucket, DecayOptimizer, Group, fold_or_apply, require_range
-from wdd.optim.layouts import aligned
+from wdd.optim.buckets import Bucket, aligned, cache_sized
+from wdd.optim.fused import FusedOptimizer
+from wdd.optim.options import Group, decay_options, require_no_second_moment, require_range
 
-_CACHED_ELEMENTS = 2**19
 _SMALL_ELEMENTS = 2**14
 
 
-class SGD(DecayOptimizer):
+class SGD(FusedOptimizer):
     """SGD with momentum: b ← μ·b + g, then θ ← θ − d·θ − lr·b.
 
     With `decay="l2"` it is `torch.optim.SGD`. Momentum then amplifies λ by 1/(1 − μ), so the other rules
@@ -30,52 +30,81 @@ class SGD(DecayOptimizer):
 
     Args:
         params: Parameters, or groups of them.
-        lr: The peak learning rate, α.
+        lr: The learning rate.
         momentum: μ.
         weight_decay: λ.
-        decay: l2, decoupled, fixed, absolute, independent, corrected, or a `wdd.Rule`.
         nesterov: Use Nesterov momentum.
+        decay: l2, decoupled, fixed, absolute, independent, corrected, or a `wdd.Rule`.
+        peak_lr: α, the highest lr of the run. By default it is what a scheduler records, or else `lr`.
+        total_steps: The length of the run, for a rule that reads `Step.progress`.
+        cautious_decay: Decay only the elements that the update is moving the same way.
+        decay_toward: zero, or init for the weights at the first step.
+        maximize: Go up the gradient.
+        fused: Skip overflowed float16 steps without waiting for the GPU. The kernels are always fused.
+        foreach: Taken as torch's SGD takes it, with no effect.
+        differentiable: Must be false.
     """
 
     def __init__(
         self,
         params: ParamsT,
         lr: float = 1e-3,
-        *,
         momentum: float = 0.0,
+        *,
         weight_decay: float = 0.0,
-        decay: str | Rule = "l2",
         nesterov: bool = False,
+        decay: str | Rule = "l2",
+        peak_lr: float | None = None,
+        total_steps: int | None = None,
+        cautious_decay: bool = False,
+        decay_toward: Literal["zero", "init"] = "zero",
+        maximize: bool = False,
+        fused: bool | None = None,
+        foreach: bool | None = None,
+        differentiable: bool = False,
     ) -> None:
-        defaults = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, decay=decay, nesterov=nesterov)  # noqa: C408
-        super().__init__(params, defaults)
+        defaults: Group = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "maximize": maximize}
+        defaults |= decay_options(weight_decay, decay, peak_lr, total_steps, cautious_decay, decay_toward)
+        super().__init__(params, defaults, fused=fused, differentiable=differentiable)
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)
         require_range("momentum", group["momentum"], below=1)
         require(group["momentum"] or not group["nesterov"], "nesterov needs a momentum above 0")
-        rule = as_rule(group["decay"])
-        require(not rule.needs_second_moment, f"decay {rule.name} needs Adam's second moment: use wdd.Adam")
+        require(not group.get("dampening"), "dampening needs torch's SGD: put wdd.Decayed around it")
+        require_no_second_moment(group)
 
-    def _prepare(self, group: Group, bucket: Bucket) -> None:
+    def _create_state(self, group: Group, bucket: Bucket) -> None:
+        super()._create_state(group, bucket)
         for param, state in zip(bucket.params, bucket.states, strict=True):
             if group["momentum"] and state.get("momentum_buffer") is None:
                 state["momentum_buffer"] = torch.zeros_like(param)
 
-    def _update(self, group: Group, bucket: Bucket, lr: float, shrink: Any, l2: float) -> None:
-        momentum, nesterov = float(group["momentum"]), group["nesterov"]
-        shrinks_first = nesterov or (shrink and momentum and _is_small(bucket))
-        factor = fold_or_apply(bucket, shrink, 0.0 if shrinks_first else lr)
+    def _directions(self, group: Group, bucket: Bucket) -> list[Tensor]:
+        momentum = float(group["momentum"])
+        if not momentum:
+            return [grad.clone() for grad in bucket.grads]
+        buffers = torch._foreach_add(bucket.grads, bucket.column("momentum_buffer"), alpha=momentum)
+        return list(
+            torch._foreach_add(bucket.grads, buffers, alpha=momentum) if group["nesterov"] else buffers
+        )
+
+    def _kernel_decays(self, group: Group, bucket: Bucket) -> bool:
+        return not (group["nesterov"] or (group["momentum"] and _is_small(bucket)))
+
+    def _update(self, group: Group, bucket: Bucket, weight_decay: float, overflow: Tensor | None) -> None:
+        lr, momentum, nesterov = float(group["lr"]), float(group["momentum"]), group["nesterov"]
+        descend = partial(_descend, overflow=overflow)
         with aligned(bucket, ("momentum_buffer",) if momentum else ()) as (params, grads, *state):
             buffers = state[0] if state else []
-            if not (factor and momentum):
-                _descend(params, grads, lr, factor or l2, buffers, momentum, nesterov)
+            if not (weight_decay and momentum):
+                descend(params, grads, lr, weight_decay or bucket.l2, buffers, momentum, nesterov)
                 return
             # The kernel would put the decay into the momentum. So it makes b ← μ·b + g first, and then
-            # θ ← θ − lr·(b + factor·θ), which writes no more memory than one call does.
-            for run in _cache_sized(params):
-                _descend(buffers[run], grads[run], -1.0, momentum - 1)
-                _descend(params[run], buffers[run], lr, factor)
+            # θ ← θ − lr·(b + weight_decay·θ), which writes no more memory than one call does.
+            for run in cache_sized(params):
+                descend(buffers[run], grads[run], -1.0, momentum - 1)
+                descend(params[run], buffers[run], lr, weight_decay)
 
 
 def _is_small(bucket: Bucket) -> bool:
@@ -92,13 +121,14 @@ def _descend(
     buffers: list[Tensor] | None = None,
     momentum: float = 0.0,
     nesterov: bool = False,
+    overflow: Tensor | None = None,
 ) -> None:
     if params[0].is_cpu and params[0].itemsize < 4:
         # In torch 2.9 the CPU kernel silently gets 16-bit tensors wrong, so it is given float32 copies.
         for at, param in enumerate(params):
             narrow = [param, *(buffers or [])[at : at + 1]]
             wide = [tensor.float() for tensor in narrow]
-            _descend(wide[:1], [grads[at].float()], lr, l2, wide[1:], momentum, nesterov)
+            _descend(wide[:1], [grads[at].float()], lr, l2, wide[1:], momentum, nesterov, overflow)
             torch._foreach_copy_(narrow, wide)
         return
     torch._fused_sgd_(
@@ -112,15 +142,5 @@ def _descend(
         nesterov=nesterov,
         maximize=False,
         is_first_step=False,
+        found_inf=overflow,
     )
-
-
-def _cache_sized(tensors: list[Tensor]) -> Iterator[slice]:
-    """Runs of tensors that a CPU's cache still holds when a second kernel reads them."""
-    start = elements = 0
-    for stop, tensor in enumerate(tensors if tensors[0].is_cpu else [], start=1):
-        elements += tensor.numel()
-        if elements >= _CACHED_ELEMENTS and stop < len(tensors):
-            yield slice(start, stop)
-            start, elements = stop, 0
-    yield slice(start, None)

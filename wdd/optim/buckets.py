@@ -1,0 +1,128 @@
+"""A group's parameters, sorted into lists that one kernel call can update."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+States = dict[Tensor, dict[str, Any]]
+
+_CACHED_ELEMENTS = 2**19
+
+
+@dataclass
+class Bucket:
+    """Parameters of one group that have a gradient, and share a device, a type and the decay still owed.
+
+    Attributes:
+        anchors: θ₀ for each parameter. It is empty where θ₀ is 0.
+        share: What this step's decay removes: a number, or a tensor on the device.
+        l2: The λ that joins the gradient in this step.
+        square_sums: Σv for each parameter after this step, if a rule has asked for mean(v̂).
+    """
+
+    owed: Any
+    params: list[Tensor] = field(default_factory=list)
+    grads: list[Tensor] = field(default_factory=list)
+    states: list[dict[str, Any]] = field(default_factory=list)
+    anchors: list[Tensor] = field(default_factory=list)
+    share: Any = 0.0
+    l2: float = 0.0
+    square_sums: list[float] | None = None
+
+    @property
+    def shrinks(self) -> bool:
+        return isinstance(self.share, Tensor) or self.share != 0
+
+    def column(self, key: str) -> list[Tensor]:
+        return local([state[key] for state in self.states])
+
+    def cache_sized(self) -> Iterator["Bucket"]:
+        """The bucket in parts that a CPU's cache still holds when a second kernel reads them."""
+        for run in cache_sized(self.params):
+            params, grads, states, anchors = (
+                column[run] for column in (self.params, self.grads, self.states, self.anchors)
+            )
+            yield replace(self, params=params, grads=grads, states=states, anchors=anchors)
+
+
+def bucketed(params: list[Tensor], states: States) -> list[Bucket]:
+    buckets: dict[tuple[Any, ...], Bucket] = {}
+    for param in params:
+        grad = param.grad
+        if grad is None:
+            continue
+        state = states[param]
+        owed = state.get("owed", 0.0)
+        key = (param.device, param.dtype, type(param), owed)
+        bucket = buckets.get(key) or buckets.setdefault(key, Bucket(owed))
+        bucket.params.append(param)
+        bucket.grads.append(grad)
+        bucket.states.append(state)
+    return list(buckets.values())
+
+
+def local(tensors: list[Any]) -> list[Tensor]:
+    """This rank's part of each tensor, where they are sharded (DTensors, as under FSDP2)."""
+    return [tensor.to_local() for tensor in tensors] if is_sharded(tensors[0]) else tensors
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")
+
+
+def as_real(tensors: list[Tensor]) -> list[Tensor]:
+    return [torch.view_as_real(t.resolve_conj()) for t in tensors] if tensors[0].is_complex() else tensors
+
+
+def cache_sized(tensors: list[Tensor]) -> Iterator[slice]:
+    """Runs of tensors that a CPU's cache still holds when a second kernel reads them."""
+    start = elements = 0
+    for stop, tensor in enumerate(tensors if tensors[0].is_cpu else [], start=1):
+        elements += tensor.numel()
+        if elements >= _CACHED_ELEMENTS and stop < len(tensors):
+            yield slice(start, stop)
+            start, elements = stop, 0
+    yield slice(start, None)
+
+
+@contextmanager
+def aligned(bucket: Bucket, keys: tuple[str, ...]) -> Iterator[list[list[Tensor]]]:
+    """Yield the parameters, gradients and the states under `keys`: dense, real and in matching layouts.
+
+    torch's fused kernels walk raw memory, so every tensor must be laid out as its parameter is.
+    """
+    params, grads = list(bucket.params), list(bucket.grads)
+    columns = [bucket.column(key) for key in keys]
+    copies = []
+    all_contiguous = all(map(Tensor.is_contiguous, chain(params, grads, *columns)))
+    for index, param in enumerate([] if all_contiguous else params):
+        strides, is_contiguous = param.stride(), param.is_contiguous()
+        if not (is_contiguous or _is_dense(param)):
+            params[index] = param.clone()
+            copies.append((param, params[index]))
+            strides = params[index].stride()
+        if grads[index].stride() != strides:
+            grads[index] = torch.empty_like(params[index]).copy_(grads[index])
+        for key, column in zip(keys, columns, strict=False):
+            if column[index].stride() != strides:
+                column[index] = bucket.states[index][key] = torch.empty_like(params[index]).copy_(
+                    column[index]
+                )
+        if not is_contiguous and param.is_cpu and param.ndim == 4:
+            # The CPU kernel makes a needless copy unless it sees channels-last tensors in memory order.
+            for column in (params, grads, *columns):
+                column[index] = column[index].permute(0, 2, 3, 1)
+    yield [as_real(column) for column in (params, grads, *columns)]
+    for param, updated in copies:
+        param.copy_(updated)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    if tensor.is_contiguous(memory_format=torch.channels_last):
+        return True
+    return torch.empty_like(tensor, device="meta").stride() == tensor.stride()

@@ -1,0 +1,229 @@
+"""Any decay rule around any optimizer."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from wdd.decay.rules import Rule
+from wdd.errors import InputError, require
+from wdd.optim.base import Closure, DecayOptimizer, evaluate, step_after
+from wdd.optim.buckets import Bucket, States
+from wdd.optim.groups import EXEMPT
+from wdd.optim.options import KEYS, Group, decay_options, require_no_second_moment, saved_group
+from wdd.optim.shrink import as_weight_decay, centred, shrink, with_l2
+
+_OWN_DECAY = ("weight_decay", "lambd")  # ASGD's is `lambd`
+_STATE_KEYS = ("owed", "init")
+
+
+class Decayed(DecayOptimizer):
+    """θ ← θ − d·θ − lr·u, where lr·u is the move that `optimizer` makes with its own decay off.
+
+    The two share their parameter groups, so a scheduler may be built on either. From here on, step and save
+    only this one: a group's `weight_decay` is now its λ.
+
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.grad = torch.zeros(1)
+    >>> Decayed(torch.optim.RMSprop([weight]), weight_decay=0.25, decay="absolute").step()
+    >>> weight.item()
+    0.75
+
+    Args:
+        optimizer: Any torch optimizer, built with `weight_decay=0`.
+        weight_decay: λ, or a list with one for each group. A single λ leaves out the group named `exempt`,
+            which `wdd.decay_groups` makes.
+        decay: l2, decoupled, fixed, absolute, independent, corrected, or a `wdd.Rule`.
+        peak_lr: α, the highest lr of the run. By default it is what a scheduler records, or else the lr now.
+        total_steps: The length of the run, for a rule that reads `Step.progress`.
+        cautious_decay: Decay only the elements that the update is moving the same way.
+        decay_toward: zero, or init for the weights at the first step.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        weight_decay: float | Sequence[float] = 0.0,
+        decay: str | Rule = "decoupled",
+        *,
+        peak_lr: float | None = None,
+        total_steps: int | None = None,
+        cautious_decay: bool = False,
+        decay_toward: Literal["zero", "init"] = "zero",
+    ) -> None:
+        require(isinstance(optimizer, Optimizer), f"Decayed wraps a torch optimizer, not {type(optimizer)}")
+        groups = optimizer.param_groups
+        if isinstance(weight_decay, list | tuple):
+            require(len(weight_decay) == len(groups), f"weight_decay must be one λ, or {len(groups)} of them")
+            by_group, weight_decay = [{"weight_decay": each} for each in weight_decay], 0.0
+        else:
+            by_group = [{"weight_decay": 0.0} if group.get("name") == EXEMPT else {} for group in groups]
+        self.optimizer = optimizer
+        self._options = decay_options(weight_decay, decay, peak_lr, total_steps, cautious_decay, decay_toward)
+        self._own_state: States = defaultdict(dict)
+        self._inner_settings: list[Group] = []
+        # torch's `__init__` would make new groups. This sets up only the hooks.
+        self.__setstate__({"defaults": optimizer.defaults | self._options})
+        for group in groups:
+            self._require_no_own_decay(group)
+        options = [self._options_for(group) | own for group, own in zip(groups, by_group, strict=True)]
+        for group, own in zip(groups, options, strict=True):
+            self.check_group(group | own)  # all of them first, so that a refusal leaves `optimizer` as it was
+        for group, own in zip(groups, options, strict=True):
+            self._adopt(group, own)
+
+    @property
+    def param_groups(self) -> list[Group]:  # type: ignore[override]
+        return self.optimizer.param_groups
+
+    @property
+    def state(self) -> States:  # type: ignore[override]
+        return self.optimizer.state
+
+    @property
+    def _decay_state(self) -> States:
+        return self._own_state  # kept apart, since optimizers take a non-empty state for one they have set up
+
+    def check_group(self, group: Group) -> None:
+        super().check_group(group)
+        require_no_second_moment(group)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a group to both optimizers. Its `weight_decay`, like its other decay options, is this one's."""
+        options = self._options | {key: param_group.pop(key) for key in self._options if key in param_group}
+        self.check_group(self.defaults | param_group | options)
+        self.optimizer.add_param_group(param_group | {"weight_decay": 0.0})
+        self._adopt(self.param_groups[-1], options)
+
+    def _require_no_own_decay(self, group: Group) -> None:
+        for key in _OWN_DECAY:
+            require(
+                not group.get(key),
+                f"{type(self.optimizer).__name__} has {key} {group.get(key)}, so the weights would decay "
+                f"twice: build it with {key}=0, and give λ to Decayed",
+            )
+
+    def _options_for(self, group: Group) -> Group:
+        """A group may carry options for `Decayed`, under names that the inner optimizer does not use."""
+        names = self._options.keys() - self.optimizer.defaults.keys() - {"weight_decay"}
+        return self._options | {key: group[key] for key in names if key in group}
+
+    def _adopt(self, group: Group, options: Group) -> None:
+        """Take over a group, and remember what the inner optimizer had under the names that are now ours."""
+        self._inner_settings.append({key: group[key] for key in KEYS if key in group})
+        group.update(options)
+        self._start(group)
+
+    @torch._disable_dynamo  # d is found in Python
+    def step(self, closure: Closure | None = None) -> Any:
+        """Run the closure, if there is one, then decay and update every parameter that has a gradient."""
+        loss = evaluate(closure)
+        is_dry_run = self._is_dry_run()
+        with ExitStack() as afterwards:
+            with torch.no_grad():
+                buckets = [self._buckets(group) for group in self.param_groups]
+                steps = () if is_dry_run else self._plan(buckets)
+                for group, settings, its in zip(
+                    self.param_groups, self._inner_settings, buckets, strict=True
+                ):
+                    settings = settings | self._decay(group, its, afterwards)
+                    afterwards.callback(group.update, {key: group[key] for key in settings})
+                    group.update(settings)
+            has_l2 = any(bucket.l2 for its in buckets for bucket in its)
+            step_after(self.optimizer, loss, closure and (_refuse_l2 if has_l2 else closure))
+        if not is_dry_run:
+            self._record(steps)
+        return loss
+
+    def _decay(self, group: Group, buckets: list[Bucket], afterwards: ExitStack) -> Group:
+        """Decay a group, or arrange it. Returns the settings that the inner optimizer needs for its step."""
+        if weight_decay := self._left_to_adam(group, buckets):
+            return {"weight_decay": weight_decay, "decoupled_weight_decay": True}
+        for bucket in buckets:
+            if bucket.l2:
+                afterwards.enter_context(_l2_in_gradients(bucket, -1 if group.get("maximize") else 1))
+            elif bucket.shrinks and group["cautious_decay"]:
+                afterwards.callback(_shrink_cautiously, bucket, [param.clone() for param in bucket.params])
+            elif bucket.shrinks:
+                with centred(bucket):
+                    shrink(bucket.params, bucket.share)
+        return {}
+
+    def _left_to_adam(self, group: Group, buckets: list[Bucket]) -> float | None:
+        """The `weight_decay` at which torch's Adam or AdamW applies this step's decay within its own pass."""
+        is_adam = type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        if not is_adam or len(buckets) != 1 or group["cautious_decay"] or buckets[0].anchors:
+            return None
+        return as_weight_decay(buckets[0].share, float(group["lr"]))
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self.optimizer.zero_grad(*args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's state, with the decay's beside it for each parameter."""
+        packed = self.optimizer.state_dict()
+        states, groups, indices = dict(packed.get("state", {})), [], iter(range(len(self._params())))
+        for group in self.param_groups:
+            groups.append(saved_group(group | {"params": [next(indices) for _ in group["params"]]}))
+        for index, param in enumerate(self._params()):
+            if param in self._own_state:
+                states[index] = states.get(index, {}) | {"owed": 0.0} | self._own_state[param]
+        return packed | {"state": states, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load this class's state, or that of the inner optimizer from a run without `Decayed`."""
+        groups, states, own = self._loaded_groups(state_dict), dict(state_dict["state"]), defaultdict(dict)
+        for group, saved, present in zip(groups, state_dict["param_groups"], self.param_groups, strict=False):
+            if "decay" not in saved:  # its λ is the inner optimizer's
+                group["weight_decay"] = present["weight_decay"]
+        names = [name for group in groups for name in group["params"]]
+        for name, param in zip(names, self._params(), strict=False):
+            state = dict(states.pop(name, {}))
+            own[param] = {key: state.pop(key) for key in _STATE_KEYS if key in state}
+            if "init" in own[param]:
+                own[param]["init"] = own[param]["init"].to(param.device, param.dtype, copy=True)
+            if state:
+                states[name] = state
+        self.optimizer.load_state_dict(state_dict | {"state": states, "param_groups": _saved(groups)})
+        for group, loaded in zip(self.param_groups, groups, strict=True):
+            group.update({key: loaded[key] for key in KEYS})
+        self._own_state = own
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = ("optimizer", "defaults", "_options", "_own_state", "_inner_settings")
+        return {name: getattr(self, name) for name in names}
+
+
+def _saved(groups: list[Group]) -> list[Group]:
+    return [saved_group(group) if "decay" in group else group for group in groups]
+
+
+@contextmanager
+def _l2_in_gradients(bucket: Bucket, sign: int) -> Iterator[None]:
+    """Inside this block the gradients include λ·(θ − θ₀)."""
+    originals = [grad.clone() for grad in bucket.grads]
+    torch._foreach_copy_(bucket.grads, with_l2(bucket, sign * bucket.l2))
+    yield
+    torch._foreach_copy_(bucket.grads, originals)
+
+
+@torch.no_grad()
+def _shrink_cautiously(bucket: Bucket, before: list[Tensor]) -> None:
+    """The mask needs the update, which is known only once it is made. So undo it, shrink, and redo it."""
+    updates = torch._foreach_sub(before, bucket.params)
+    torch._foreach_copy_(bucket.params, before)
+    torch._foreach_copy_(before, updates)
+    with centred(bucket):
+        shrink(bucket.params, bucket.share, before)
+    torch._foreach_sub_(bucket.params, updates)
+
+
+def _refuse_l2() -> None:
+    raise InputError("decay l2 cannot follow an optimizer that computes the gradients again within its step")

@@ -1,0 +1,121 @@
+"""The step of `wdd.Adam` and `wdd.SGD`, which run on torch's fused kernels."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from wdd.decay.rules import RULES, as_rule
+from wdd.errors import require
+from wdd.optim.base import Closure, DecayOptimizer, evaluate
+from wdd.optim.buckets import Bucket
+from wdd.optim.options import Group, saved_group
+from wdd.optim.shrink import as_weight_decay, centred, shrink
+
+
+class FusedOptimizer(DecayOptimizer, ABC):
+    """An optimizer whose kernel can decay and update the weights in one pass."""
+
+    def __init__(self, params: ParamsT, defaults: Group, *, fused: bool | None, differentiable: bool) -> None:
+        require(not differentiable, "differentiable must be false: torch's fused kernels have no gradients")
+        super().__init__(params, defaults)
+        if fused:
+            self.skip_overflows_on_device()
+
+    def skip_overflows_on_device(self) -> None:
+        """Take over unscaling and skipping from a `GradScaler`, which waits for the GPU at every step.
+
+        It is not the default because Lightning refuses to clip the gradients of such an optimizer.
+        """
+        self._step_supports_amp_scaling = True
+
+    def add_param_group(self, param_group: Group) -> None:
+        self.check_group(self.defaults | param_group)
+        super().add_param_group(param_group)
+        self._start(param_group)
+
+    @torch._disable_dynamo  # there is nothing for torch.compile to fuse, and d is found in Python
+    def step(self, closure: Closure | None = None) -> Any:
+        """Run the closure, if there is one, then decay and update every parameter that has a gradient."""
+        loss = evaluate(closure)
+        with torch.no_grad():
+            overflow = getattr(self, "found_inf", None)  # set by a GradScaler
+            if overflow is not None and not self._can_skip_on_device(overflow):
+                if overflow:
+                    return loss
+                overflow = None
+            buckets = [self._buckets(group) for group in self.param_groups]
+            if self._is_dry_run():
+                return loss
+            steps = self._plan(buckets, self._next_second_moment(buckets), overflow)
+            for group, of_group in zip(self.param_groups, buckets, strict=True):
+                for bucket in of_group:
+                    with centred(bucket):
+                        self._decay_and_update(group, bucket, overflow)
+        self._record(steps)
+        return loss
+
+    def _decay_and_update(self, group: Group, bucket: Bucket, overflow: Tensor | None) -> None:
+        lr, cautious = float(group["lr"]), group["cautious_decay"] and bucket.shrinks
+        in_kernel = None if cautious else as_weight_decay(bucket.share, lr)
+        if overflow is not None:
+            overflow = overflow.to(bucket.params[0].device, non_blocking=True)
+        if in_kernel is not None and (not in_kernel or self._kernel_decays(group, bucket)):
+            self._update(group, bucket, in_kernel, overflow)
+            return
+        if overflow is not None:
+            bucket = replace(bucket, share=bucket.share * (overflow == 0))
+        for part in bucket.cache_sized() if cautious else [bucket]:
+            shrink(part.params, part.share, self._directions(group, part) if cautious else None)
+            self._update(group, part, 0.0, overflow)
+
+    def _can_skip_on_device(self, overflow: Any) -> bool:
+        """The host never learns of such a skip, so a rule that might count the steps has to wait for it."""
+        is_on_device = isinstance(overflow, Tensor) and not overflow.is_cpu
+        return is_on_device and all(as_rule(group["decay"]) in RULES.values() for group in self.param_groups)
+
+    def _buckets(self, group: Group) -> list[Bucket]:
+        buckets, scale = super()._buckets(group), getattr(self, "grad_scale", None)
+        for bucket in buckets:
+            bucket.grads = [grad.to_dense() if grad.is_sparse else grad for grad in bucket.grads]
+            if scale is not None:
+                torch._foreach_div_(bucket.grads, scale.to(bucket.grads[0].device, non_blocking=True))
+            if group["maximize"]:
+                bucket.grads = list(torch._foreach_neg(bucket.grads))
+        return buckets
+
+    @abstractmethod
+    def _update(self, group: Group, bucket: Bucket, weight_decay: float, overflow: Tensor | None) -> None:
+        """θ ← θ − lr·weight_decay·θ − lr·u, unless `overflow`. u comes from the gradient + `bucket.l2`·θ."""
+
+    @abstractmethod
+    def _directions(self, group: Group, bucket: Bucket) -> list[Tensor]:
+        """New tensors with the signs that u will have."""
+
+    def _kernel_decays(self, group: Group, bucket: Bucket) -> bool:
+        """Whether `_update` should be given the decay, rather than the weights being shrunk first."""
+        return True
+
+    def _next_second_moment(self, buckets: list[list[Bucket]]) -> Any:
+        """mean(v̂) as it will be after this step's moment update, if a rule needs it."""
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The usual state, in primitives and tensors only, so that `weights_only=True` loads it."""
+        packed = super().state_dict()
+        # `owed` is saved as a float, because loading would round a tensor to the parameter's type.
+        states = {at: state | {"owed": float(state.get("owed", 0))} for at, state in packed["state"].items()}
+        return packed | {"state": states, "param_groups": list(map(saved_group, packed["param_groups"]))}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load this class's state, or that of the torch optimizer that it replaces.
+
+        torch's `weight_decay` is taken only where torch's rule is this optimizer's.
+        """
+        groups = self._loaded_groups(state_dict)
+        for group in groups[: len(self.param_groups)]:
+            require(not group.get("dampening"), "the state was saved with dampening, which wdd.SGD lacks")
+        super().load_state_dict(state_dict | {"param_groups": groups})
