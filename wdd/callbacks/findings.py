@@ -58,7 +58,7 @@ def new_history(kept: float | None) -> History:
 
 def after_step(history: History, decay: Decay, subject: Subject) -> Iterator[Finding]:
     """Add a step to `history`, and yield what it shows."""
-    shrink, effective, (weight_decay, peak_lr, lr, _) = decay.per_step, decay.effective, decay.step
+    shrink, effective, (weight_decay, peak_lr, lr, *_) = decay.per_step, decay.effective, decay.step
     # Warm-up is over when lr falls, or stays at the peak that the optimizer or its scheduler declares.
     is_warm = lr < history["highest_lr"] or lr == history["highest_lr"] >= peak_lr
     history["steps"] += 1

@@ -44,10 +44,8 @@ class Bucket:
     def cache_sized(self) -> Iterator["Bucket"]:
         """The bucket in parts that a CPU's cache still holds when a second kernel reads them."""
         for run in cache_sized(self.params):
-            params, grads, states, anchors = (
-                column[run] for column in (self.params, self.grads, self.states, self.anchors)
-            )
-            yield replace(self, params=params, grads=grads, states=states, anchors=anchors)
+            lists = {name: getattr(self, name)[run] for name in ("params", "grads", "states", "anchors")}
+            yield replace(self, **lists)
 
 
 def bucketed(params: list[Tensor], states: States) -> list[Bucket]:

@@ -176,7 +176,8 @@ class Decayed(DecayOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this class's state, or that of the inner optimizer from a run without `Decayed`."""
-        groups, states, own = self._loaded_groups(state_dict), dict(state_dict["state"]), defaultdict(dict)
+        groups, states = self._loaded_groups(state_dict), dict(state_dict["state"])
+        own: States = defaultdict(dict)
         for group, saved, present in zip(groups, state_dict["param_groups"], self.param_groups, strict=False):
             if "decay" not in saved:  # its λ is the inner optimizer's
                 group["weight_decay"] = present["weight_decay"]
