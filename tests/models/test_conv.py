@@ -11,9 +11,18 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.models.errors import relative_error
-from wdd.models import toom_cook
-from wdd.models.conv import LARGE_SIDE, MIN_BATCH, Conv3x3, Projection, speed_up_convolutions
-from wdd.models.products import nchw, nhwc
+from wdd.models.cpu import conv as kernels
+from wdd.models.cpu import speed_up, toom_cook
+from wdd.models.cpu.conv import LARGE_SIDE, MIN_BATCH
+from wdd.models.cpu.products import nchw, nhwc
+
+
+def conv3x3(inputs, outputs, stride=1):
+    return kernels.Conv3x3(inputs, outputs, 3, stride, padding=1, bias=False)
+
+
+def projection(inputs, outputs, stride):
+    return kernels.Projection(inputs, outputs, 1, stride, bias=False)
 
 
 def compare(conv, images):
@@ -43,7 +52,7 @@ def seed():
 
 
 @pytest.mark.parametrize("batch", [3, MIN_BATCH])
-@pytest.mark.parametrize(("kind", "stride"), [(Conv3x3, 1), (Conv3x3, 2), (Projection, 2)])
+@pytest.mark.parametrize(("kind", "stride"), [(conv3x3, 1), (conv3x3, 2), (projection, 2)])
 def test_every_small_map(kind, stride, batch):
     conv = kind(5, 7, stride)
     for height, width in product(range(1, 10), repeat=2):
@@ -51,7 +60,7 @@ def test_every_small_map(kind, stride, batch):
 
 
 @given(
-    kind=st.sampled_from([Conv3x3, Projection]),
+    kind=st.sampled_from([conv3x3, projection]),
     stride=st.integers(1, 2),
     shape=st.tuples(
         st.integers(MIN_BATCH, 3 * MIN_BATCH), st.integers(1, 20), st.integers(1, 11), st.integers(1, 9)
@@ -68,13 +77,13 @@ def test_any_batch_and_channels(kind, stride, shape, outputs, memory_format):
 
 @pytest.mark.parametrize(("channels", "side"), [(64, 8), (128, 4), (256, 2)])
 def test_accuracy_on_the_papers_maps(channels, side):
-    assert_matches(Conv3x3(channels, channels), torch.randn(128, channels, side, side).relu())
+    assert_matches(conv3x3(channels, channels), torch.randn(128, channels, side, side).relu())
 
 
 @pytest.mark.parametrize("height", [5, 12])
 def test_every_width_of_a_tiled_map(height):
     """A weight's gradient sums over the whole map, so its rounding grows with the map."""
-    conv = Conv3x3(5, 7)
+    conv = conv3x3(5, 7)
     for width in range(9, LARGE_SIDE + 2):
         assert_matches(conv, torch.randn(MIN_BATCH + width % 3, 5, height, width), tolerance=5e-5)
 
@@ -99,7 +108,7 @@ def test_toom_cook_is_exact_with_every_derivative(convolve, shape):
 
 @pytest.mark.parametrize("side", [1, 2, 4, 8])
 def test_autocast_rounds_no_worse_than_bfloat16(side):
-    conv, images = Conv3x3(16, 16), torch.randn(MIN_BATCH, 16, side, side)
+    conv, images = conv3x3(16, 16), torch.randn(MIN_BATCH, 16, side, side)
     with torch.autocast("cpu", torch.bfloat16):
         output = conv(images)
     assert output.dtype == torch.bfloat16
@@ -107,14 +116,14 @@ def test_autocast_rounds_no_worse_than_bfloat16(side):
 
 
 def test_trains_after_inference_mode():
-    conv, images = Conv3x3(4, 4), torch.randn(MIN_BATCH + 1, 4, 4, 4)
+    conv, images = conv3x3(4, 4), torch.randn(MIN_BATCH + 1, 4, 4, 4)
     with torch.inference_mode():
         conv(images)
     assert_matches(conv, images)
 
 
 def test_torch_func_differentiates_it():
-    conv, images = Conv3x3(4, 4), torch.randn(MIN_BATCH, 4, 4, 4)
+    conv, images = conv3x3(4, 4), torch.randn(MIN_BATCH, 4, 4, 4)
     actual = torch.func.grad(lambda x: conv(x).square().sum())(images)
     expected = torch.func.grad(lambda x: F.conv2d(x, conv.weight, padding=1).square().sum())(images)
     assert relative_error(actual, expected) < 1e-5
@@ -128,7 +137,7 @@ def test_stock_convolution_runs_when_onednn_is_off_or_imprecise(request, owner, 
     # monkeypatch would try to undo the precision by deleting it.
     request.addfinalizer(partial(setattr, owner, name, getattr(owner, name)))
     setattr(owner, name, value)
-    conv, images = Conv3x3(4, 4), torch.randn(MIN_BATCH, 4, 8, 8)
+    conv, images = conv3x3(4, 4), torch.randn(MIN_BATCH, 4, 8, 8)
     assert torch.equal(conv(images), F.conv2d(images, conv.weight, padding=1))
 
 
@@ -143,13 +152,13 @@ def test_another_network_keeps_its_outputs_when_sped_up():
     ]
     network, images = nn.Sequential(*convolutions), torch.randn(MIN_BATCH, 64, 8, 8)
     expected = network(images)
-    speed_up_convolutions(network)
-    assert [type(conv) for conv in network] == [Conv3x3] * 2 + [nn.Conv2d] * 4
+    speed_up(network)
+    assert [type(conv) for conv in network] == [kernels.Conv3x3] * 2 + [nn.Conv2d] * 4
     assert relative_error(network(images), expected) < 1e-5
 
 
 @pytest.mark.parametrize("side", [1, 2, 4, 8, 16])
-@pytest.mark.parametrize(("kind", "stride"), [(Conv3x3, 1), (Conv3x3, 2), (Projection, 2)])
+@pytest.mark.parametrize(("kind", "stride"), [(conv3x3, 1), (conv3x3, 2), (projection, 2)])
 def test_the_output_can_be_changed_in_place(kind, stride, side):
     conv, images = kind(4, 4, stride), torch.randn(MIN_BATCH, 4, side, side)
     expected = nn.Conv2d.forward(conv, images).relu().sum()
@@ -159,7 +168,7 @@ def test_the_output_can_be_changed_in_place(kind, stride, side):
     assert relative_error(*gradients) < 1e-5
 
 
-@pytest.mark.parametrize("kind", [Conv3x3, Projection])
+@pytest.mark.parametrize("kind", [conv3x3, projection])
 @pytest.mark.parametrize(
     "edits",
     [

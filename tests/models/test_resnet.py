@@ -1,4 +1,4 @@
-"""`resnet18` against torchvision's."""
+"""`resnet18`, with and without the CPU's kernels, against torchvision's."""
 
 import copy
 
@@ -7,10 +7,12 @@ import torch
 import torchvision
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.models.errors import relative_error
 from wdd.errors import InputError
-from wdd.models.conv import MIN_BATCH
+from wdd.models.cpu import speed_up
+from wdd.models.cpu.conv import MIN_BATCH
 from wdd.models.resnet import resnet18
 
 
@@ -33,7 +35,14 @@ def originals():
 def pair(originals):
     """Gives fresh copies of a stem's two networks."""
     torch.manual_seed(1)
-    return lambda stem="imagenet": copy.deepcopy(originals[stem])
+
+    def copies(stem="imagenet", sped_up=True):
+        ours, theirs = copy.deepcopy(originals[stem])
+        if sped_up:
+            speed_up(ours)
+        return ours, theirs
+
+    return copies
 
 
 def step(network, images):
@@ -63,7 +72,7 @@ def test_same_initial_state_in_the_same_order(pair, stem):
     [("imagenet", (8, 8)), ("imagenet", (32, 32)), ("imagenet", (19, 67)), ("cifar", (9, 12))],
 )
 def test_float64_step_is_torchvisions(pair, stem, size):
-    ours, theirs = (network.double() for network in pair(stem))
+    ours, theirs = (network.double() for network in pair(stem, sped_up=size != (8, 8)))
     assert_same_step(ours, theirs, torch.randn(4, 3, *size, dtype=torch.float64), 1e-10)
 
 
@@ -82,7 +91,7 @@ def test_float32_step_is_torchvisions(pair, monkeypatch, stem, size, memory_form
     # gradient by 1e-3, in torchvision too. Smooth stand-ins allow a tight comparison; the float64 test has
     # the real ones.
     ours, theirs = (network.to(memory_format=memory_format) for network in pair(stem))
-    for owner, name in (F, "relu"), (torch.Tensor, "relu_"):
+    for owner, name in (F, "relu"), (torch.Tensor, "relu"), (torch.Tensor, "relu_"):
         monkeypatch.setattr(owner, name, lambda maps, inplace=False: F.silu(maps))
     ours.maxpool = theirs.maxpool = nn.Identity() if stem == "cifar" else nn.AvgPool2d(1, stride=2)
     assert_same_step(ours, theirs, torch.randn(MIN_BATCH, 3, *size).to(memory_format=memory_format), 1e-4)
@@ -151,6 +160,22 @@ def test_other_devices_need_no_values_and_no_host_tensors():
     logits, gradients, _ = step(network, torch.empty(512, 3, 32, 32, device="meta"))
     assert logits.shape == (512, 100)
     assert gradients.is_meta
+
+
+def test_other_devices_run_the_same_operations_as_without_the_cpus_kernels(pair):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            operations[-1].append(operation)
+            return operation(*args, **kwargs or {})
+
+    operations = []
+    for sped_up in (False, True):
+        network = pair(sped_up=sped_up)[0].to("meta")
+        operations.append([])
+        with Recorder():
+            network(torch.empty(MIN_BATCH, 3, 32, 32, device="meta"))
+    assert operations[0] == operations[1]
+    assert operations[1].count(torch.ops.aten.convolution.default) == 20
 
 
 @pytest.mark.gpu

@@ -10,8 +10,9 @@ from torch import nn
 
 import wdd
 from tests.models.errors import relative_error
-from wdd.models.conv import MIN_BATCH
-from wdd.models.stem import fused_stem
+from wdd.models.cpu import speed_up
+from wdd.models.cpu.conv import MIN_BATCH
+from wdd.models.cpu.stem import fused_stem
 
 
 @given(batch=st.integers(2, 150), height=st.integers(3, 33), width=st.integers(3, 33), training=st.booleans())
@@ -35,7 +36,7 @@ def test_the_network_is_the_same_with_it_and_keeps_its_hooks(hooked):
     torch.manual_seed(0)
     network, images, calls = wdd.resnet18(), torch.randn(MIN_BATCH, 3, 32, 32), []
     expected = network(images)
-    network.fuse_stem = True
+    speed_up(network)
     if hooked:
         network.bn1.register_forward_hook(lambda *_: calls.append(1))
     assert relative_error(network(images), expected) < 1e-4
@@ -59,6 +60,6 @@ def test_the_network_is_the_same_with_it_and_keeps_its_hooks(hooked):
 def test_an_edited_stem_runs_as_edited(name, layer):
     network, images = wdd.resnet18(), torch.randn(MIN_BATCH, 3, 16, 16)
     setattr(network, name, layer)
-    expected = network(images)
-    network.fuse_stem = True
-    assert torch.equal(network(images), expected)
+    expected = network.stem(images)
+    speed_up(network)
+    assert torch.equal(network.stem(images), expected)

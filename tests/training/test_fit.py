@@ -27,6 +27,7 @@ from tests.running import (
     wdd,
 )
 from wdd.data import DataSettings, TrainBatches, load_data
+from wdd.training.network import ModelSettings, build_network
 from wdd.training.setup import read_setup
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -288,3 +289,9 @@ def test_help_is_short_has_an_example_and_imports_no_torch(command):
     assert "example" in out
     assert len(out.splitlines()) < 50
     assert " torch\n" not in err
+
+
+def test_a_factory_that_shares_its_modules_name_is_found():
+    with torch.device("meta"):
+        network = build_network(ModelSettings("torchvision.models.alexnet"), num_classes=7)
+    assert network.classifier[-1].out_features == 7

@@ -267,9 +267,5 @@ def test_a_strangers_checkpoint_runs_no_code(workplace, monkeypatch, capsys, com
 
 
 def test_a_batch_that_would_exhaust_the_host_is_refused(capsys, monkeypatch):
-    # The tiny network keeps its image and two maps of 4 channels.
-    needed = 32 * (3 + 4 + 4) * 8 * 8 * 4
-    monkeypatch.setattr("wdd.training.trial.free_memory", lambda device: needed - 1)
-    assert "--data.image_size or --data.batch_size" in refusal(capsys, "fit", *TINY)
-    monkeypatch.setattr("wdd.training.trial.free_memory", lambda device: needed)
-    fit("run")
+    monkeypatch.setattr("wdd.training.trial.PEAK_OVER_KEPT", 1e12)
+    assert "smaller --data.batch_size" in refusal(capsys, "fit", *TINY)

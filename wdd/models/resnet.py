@@ -1,15 +1,10 @@
-"""torchvision's ResNet-18, made fast on small images."""
+"""ResNet-18, with torchvision's mathematics, names and initial weights."""
 
 from typing import Literal
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from wdd.errors import require
-from wdd.models.conv import Conv3x3, Projection, suits_onednn
-from wdd.models.products import nhwc
-from wdd.models.stem import can_fuse, fused_stem
 
 
 class BasicBlock(nn.Module):
@@ -21,10 +16,12 @@ class BasicBlock(nn.Module):
         # numbers are drawn, and the second is that of `parameters()`, which optimizer checkpoints rely on.
         downsample = None
         if stride != 1:
-            downsample = nn.Sequential(Projection(in_channels, channels, stride), nn.BatchNorm2d(channels))
-        self.conv1 = Conv3x3(in_channels, channels, stride)
+            downsample = nn.Sequential(
+                nn.Conv2d(in_channels, channels, 1, stride, bias=False), nn.BatchNorm2d(channels)
+            )
+        self.conv1 = nn.Conv2d(in_channels, channels, 3, stride, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(channels)
-        self.conv2 = Conv3x3(channels, channels)
+        self.conv2 = nn.Conv2d(channels, channels, 3, padding=1, bias=False)
         self.bn2 = nn.BatchNorm2d(channels)
         self.downsample = downsample
 
@@ -35,13 +32,7 @@ class BasicBlock(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """The network that `resnet18` builds.
-
-    Attributes:
-        fuse_stem: Run the stem as one step on a CPU, which has no second derivative. `fit` turns it on.
-    """
-
-    fuse_stem = False
+    """The network that `resnet18` builds."""
 
     def __init__(self, num_classes: int, stem: Literal["imagenet", "cifar"]) -> None:
         super().__init__()
@@ -61,20 +52,13 @@ class ResNet18(nn.Module):
             self.maxpool = nn.Identity()
 
     def forward(self, images: Tensor) -> Tensor:
-        images = images.contiguous(memory_format=torch.channels_last)
-        # ReLU commutes with the pooling, and after it has a quarter of the values to visit.
-        maps = F.relu(self._stem(images))
+        # ReLU gives the same after the pooling as before it, and has a quarter of the values to visit.
+        maps = self.stem(images).relu()
         maps = self.layer4(self.layer3(self.layer2(self.layer1(maps))))
-        return self.fc(nhwc(maps).mean((1, 2)))
+        # The mean over positions. With the channels last, its gradient is channels-last as the maps are.
+        return self.fc(maps.permute(0, 2, 3, 1).mean((1, 2)))
 
-    def _stem(self, images: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102, TorchScript skips only a branch on this alone
-            if (
-                self.fuse_stem
-                and suits_onednn(images)
-                and can_fuse(images, self.conv1, self.bn1, self.maxpool)
-            ):
-                return fused_stem(images, self.conv1, self.bn1)
+    def stem(self, images: Tensor) -> Tensor:
         return self.maxpool(self.bn1(self.conv1(images)))
 
 

@@ -12,13 +12,16 @@ from torchmetrics import Metric, SumMetric
 
 from wdd.data import Batch, EvalBatches, ImageData, TrainBatches
 from wdd.data.images.split import Split
+from wdd.errors import require
+from wdd.models.cpu import speed_up
+from wdd.models.layout import fastest_layout, lay_out
 from wdd.optim import decay_groups
 from wdd.tasks.passes import Passes
 from wdd.training.length import run_length
 from wdd.training.network import build_network, logits_of
 from wdd.training.optimizers import build_optimizer, check_step, takes_any_layout
 from wdd.training.setup import Setup
-from wdd.training.trial import fit_to_images, lay_out
+from wdd.training.trial import require_room, try_step
 
 
 class Classifier(LightningModule):
@@ -38,10 +41,13 @@ class Classifier(LightningModule):
         self._seed = setup.flags["seed_everything"]
         torch.manual_seed(self._seed)
         self.network = build_network(setup.model, len(data.classes))
-        height, width = data.train.images.shape[1:3]
-        self._trial = fit_to_images(self.network, (height, width), len(data.classes))
+        batch = next(iter(EvalBatches(data.train, 2, device="cpu")))
+        try_step(self.network, self._require_scores, batch._replace(inputs=batch.inputs.contiguous()))
+        self._layout = fastest_layout(self.network, batch.inputs)
+        if self._layout == torch.channels_last:
+            speed_up(self.network)
         if takes_any_layout(setup.flags):
-            lay_out(self.network, self._trial.layout)
+            lay_out(self.network, self._layout)
         self._held_out = {"test": data.test} | ({"val": data.val} if data.val else {})
         self._totals: Any = torch.nn.ModuleDict(
             {f"{name}/{score}": _exact_sum() for name in self._held_out for score in ("loss", "error")}
@@ -63,7 +69,16 @@ class Classifier(LightningModule):
         check_step(self.flags, device)
         if device.type == "cpu":  # CUDA reports a lack of memory, where a host kills the process
             images = min(self._data_settings.batch_size, len(self.data.train)) // world_size
-            self._trial.require_room(images, self.flags["trainer.precision"])
+            batch = next(iter(EvalBatches(self.data.train, images, device="cpu")))
+            require_room(self.network, lambda network, images, _: network(images), batch)
+
+    def _require_scores(self, network: torch.nn.Module, images: Tensor, labels: Tensor) -> None:
+        logits, classes = logits_of(network(images)), self.data.num_outputs
+        require(
+            isinstance(logits, Tensor) and logits.shape == (len(images), classes),
+            f"--model.network must return a score for each of the data's {classes} classes, "
+            f"not {tuple(logits.shape[1:]) if isinstance(logits, Tensor) else type(logits).__name__}",
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
@@ -106,7 +121,7 @@ class Classifier(LightningModule):
         return {"device": self.device, "rank": self.global_rank, "world_size": self.trainer.world_size}
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return batch._replace(inputs=batch.inputs.contiguous(memory_format=self._trial.layout))
+        return batch._replace(inputs=batch.inputs.contiguous(memory_format=self._layout))
 
     def on_fit_start(self) -> None:
         self.batch_scores = self.batch_scores.to(self.device)

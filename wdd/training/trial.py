@@ -1,106 +1,93 @@
-"""Trying a network on two blank images: whether it suits the data, its layout, and the memory it needs."""
+"""Try the training step on an example or two, to refuse what would fail or exhaust the host later."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 from weakref import WeakSet
 
 import torch
-from rich.filesize import decimal
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from wdd.data.memory import free_memory
-from wdd.errors import InputError, require
-from wdd.models.conv import speed_up_convolutions
-from wdd.models.resnet import ResNet18
-from wdd.training.network import logits_of
+from wdd.data.base import Batch
+from wdd.data.memory import require_host_memory
+from wdd.errors import InputError
 
-_IMAGES = 2
+# Takes the network, the inputs and the targets through a forward pass and the loss.
+Step = Callable[[nn.Module, Tensor, Tensor], object]
 
+# A step's peak memory over what autograd keeps for the backward pass. Gradients, the kernels' scratch space
+# and the heap's gaps come on top: this is the ratio for ResNet-18 on 224-pixel images.
+PEAK_OVER_KEPT = 1.8
 
-class Trial(NamedTuple):
-    """`kept_values` is how many the maps of one image leave for the backward pass, or 0 if unknown."""
-
-    layout: torch.memory_format
-    kept_values: int
-
-    def require_room(self, images: int, precision: str) -> None:
-        """Refuse a batch whose activations alone exceed the host's memory, as full-size photos' do."""
-        needed = images * self.kept_values * (2 if "16" in precision else 4)
-        free = free_memory(torch.device("cpu"))
-        require(
-            needed <= free,
-            f"A batch of {images:,} of these images takes about {decimal(needed)} in this network, "
-            f"but this host has {decimal(free)} of free memory.\n"
-            "Give a smaller --data.image_size or --data.batch_size.",
-        )
+_SMALLER = "Give a smaller --data.batch_size, or smaller examples with --data.image_size or --data.context."
 
 
-def fit_to_images(network: nn.Module, image_size: tuple[int, int], num_classes: int) -> Trial:
-    """Refuse a network that does not suit the data, or speed it up."""
-    images = torch.zeros(_IMAGES, 3, *image_size)
-    _require_scores(network, images, num_classes)
-    kept = _rehearse(network, images, torch.channels_last)
-    if kept is None:  # usually it calls `view` on its maps or its weights
-        return Trial(torch.contiguous_format, _rehearse(network, images, torch.contiguous_format) or 0)
-    speed_up_convolutions(network)  # they give channels-last maps
-    if isinstance(network, ResNet18):
-        network.fuse_stem = True
-    return Trial(torch.channels_last, kept)
+def try_step(network: nn.Module, step: Step, batch: Batch) -> None:
+    """Refuse a network that fails on two examples of the batch. Lazy layers get their weights here."""
+    modes = {module: module.training for module in network.modules()}
+    network.eval()
+    try:
+        with torch.no_grad(), refusing_failed_allocations():
+            step(network, batch.inputs[:2].clone(), batch.targets[:2].clone())
+    except InputError:
+        raise
+    except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+        shape = "×".join(map(str, batch.inputs.shape[1:])) or "1"
+        raise InputError(f"--model.network fails on this data's inputs of {shape}: {error}") from error
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
-def lay_out(network: nn.Module, layout: torch.memory_format) -> None:
-    for param in network.parameters():
-        param.data = param.data.to(memory_format=layout) if param.ndim == 4 else param.data
-
-
-def _require_scores(network: nn.Module, images: Tensor, num_classes: int) -> None:
-    with _evaluating(network):
-        try:
-            logits = logits_of(network(images))
-        except (RuntimeError, AssertionError) as error:
-            shape = "×".join(map(str, images.shape[1:]))
-            raise InputError(
-                f"--model.network fails on {shape} images (see --data.image_size): {error}"
-            ) from None
-    require(
-        isinstance(logits, Tensor) and logits.shape == (_IMAGES, num_classes),
-        f"--model.network must return a score for each of the data's {num_classes} classes, "
-        f"not {tuple(logits.shape[1:]) if isinstance(logits, Tensor) else type(logits).__name__}",
+def require_room(network: nn.Module, step: Step, batch: Batch) -> None:
+    """Refuse a batch whose step would not fit in the host's memory, as one of full-size photos would not."""
+    count = len(batch.inputs)
+    require_host_memory(
+        round(PEAK_OVER_KEPT * count * kept_per_example(network, step, batch)),
+        f"A step of this network on {count:,} examples",
+        _SMALLER,
     )
 
 
-def _rehearse(network: nn.Module, images: Tensor, layout: torch.memory_format) -> int | None:
-    """The values that a copy keeps for each image in training, or None if it fails in either mode."""
+def kept_per_example(network: nn.Module, step: Step, batch: Batch) -> int:
+    """The bytes that each example leaves for the backward pass, or 0 if the step needs a larger batch."""
+    try:
+        # The copy has its own buffers, which training may change, and shares the weights.
+        trial = copy.deepcopy(network, {id(param): param for param in network.parameters()})
+        for module in trial.modules():
+            if isinstance(module, _BatchNorm):
+                module.eval()  # it keeps as much, and can take one example
+        with torch.random.fork_rng(devices=[]):
+            one, two = (_kept(trial, step, batch, count) for count in (1, 2))
+    except Exception:  # a real fault shows in training
+        return 0
+    return two - one  # the weights are in both
+
+
+def _kept(network: nn.Module, step: Step, batch: Batch, count: int) -> int:
     seen: WeakSet[torch.UntypedStorage] = WeakSet()
     sizes = []
 
     def count_and_drop(tensor: Tensor) -> None:
-        is_map = tensor.ndim == 4 and len(tensor) == _IMAGES and not isinstance(tensor, nn.Parameter)
-        if is_map and tensor.untyped_storage() not in seen:
-            seen.add(tensor.untyped_storage())
-            sizes.append(tensor.numel())
+        if (storage := tensor.untyped_storage()) not in seen:
+            seen.add(storage)
+            sizes.append(storage.nbytes())
 
-    images = images.contiguous(memory_format=layout)
-    try:
-        double = copy.deepcopy(network)
-        lay_out(double, layout)
-        with _evaluating(double):
-            double(images)
-        with saved_tensors_hooks(count_and_drop, lambda dropped: dropped):
-            double(images)
-    except Exception:  # it may only need a larger batch, and a real fault will show in training
-        return None
-    return sum(sizes) // _IMAGES
+    with torch.enable_grad(), saved_tensors_hooks(count_and_drop, lambda dropped: dropped):
+        step(network, batch.inputs[:count].clone(), batch.targets[:count].clone())
+    return sum(sizes)
 
 
 @contextmanager
-def _evaluating(network: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in network.modules()}
-    network.eval()
-    with torch.no_grad():
+def refusing_failed_allocations() -> Iterator[None]:
+    """Turn a lack of memory, on the host or a device, into a refusal that says what to change."""
+    try:
         yield
-    for module, training in modes.items():
-        module.training = training
+    except (MemoryError, RuntimeError) as error:
+        # torch has a class for a GPU's failure. For the host's it raises a plain RuntimeError.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"The run is out of memory. {cause}\n{_SMALLER}") from error
+        raise

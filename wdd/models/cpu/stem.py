@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from wdd.models.cpu.conv import is_cpu_batch, suits_onednn
+from wdd.models.resnet import ResNet18
+
 _CHUNK_PIXELS = 2**16
 _CONV: dict[str, Any] = {"stride": (2, 2), "padding": (3, 3), "dilation": (1, 1), "groups": 1}
 _STOCK: dict[type[nn.Module], dict[str, Any]] = {
@@ -22,7 +25,18 @@ _STOCK: dict[type[nn.Module], dict[str, Any]] = {
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def can_fuse(images: Tensor, conv: nn.Module, norm: nn.Module, pool: nn.Module) -> bool:
+class FusedStemResNet18(ResNet18):
+    """Runs its stem as `fused_stem` where that is quicker."""
+
+    def stem(self, images: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # TorchScript skips only a branch on this alone
+            layers = self.conv1, self.bn1, self.maxpool
+            if is_cpu_batch(images) and suits_onednn(images) and _can_fuse(images, *layers):
+                return fused_stem(images.contiguous(memory_format=torch.channels_last), self.conv1, self.bn1)
+        return self.maxpool(self.bn1(self.conv1(images)))
+
+
+def _can_fuse(images: Tensor, conv: nn.Module, norm: nn.Module, pool: nn.Module) -> bool:
     """Whether these are the stock layers, unedited, with no hook that expects them to be called."""
     return (
         all(
@@ -40,7 +54,8 @@ def can_fuse(images: Tensor, conv: nn.Module, norm: nn.Module, pool: nn.Module) 
 def fused_stem(images: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> Tensor:
     """`max_pool2d(norm(conv(images)), 3, 2, 1)`, with no gradient for the images and no second derivative."""
     assert norm.running_mean is not None and norm.running_var is not None and norm.momentum is not None
-    # Negating a filter and its scale changes nothing, and makes every scale keep the order.
+    # A negative scale would turn the pooled maximum into a minimum. Negating both it and its filter gives
+    # the same output with a positive scale.
     signs = torch.ones_like(norm.weight).copysign_(norm.weight.detach())
     filters = conv.weight * signs[:, None, None, None]
     chunks = images.split(max(16, _CHUNK_PIXELS // images[0, 0].numel()))

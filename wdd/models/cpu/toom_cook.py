@@ -17,8 +17,8 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn import functional as F
 
-from wdd.models.mixing import Mixer
-from wdd.models.products import nchw, nhwc, onednn_linear
+from wdd.models.cpu.mixing import Mixer
+from wdd.models.cpu.products import nchw, nhwc, onednn_linear
 
 # Rounding errors grow quickly with the length of an axis. These keep them to a few 1e-5 in float32.
 MAX_SIDE = 4

@@ -20,7 +20,7 @@ class Mixer:
 
     def __init__(self, matrix: Any) -> None:
         self.matrix = sparse.csr_array(matrix, dtype=np.float64, copy=True)
-        # Zeros cost nothing, so restore those that rounding spoiled.
+        # Entries that are 0 but for rounding become 0, which takes no work.
         self.matrix.data[np.abs(self.matrix.data) < 1e-12] = 0
         self.matrix.eliminate_zeros()
 
@@ -78,7 +78,8 @@ _Mix.forward.__signature__ = inspect.signature(_Mix.forward)  # type: ignore[att
 def _bags(mixer: Mixer, blocks: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """The columns, row starts and values of a sparse matrix with `mixer`'s repeated down its diagonal."""
     matrix, block = mixer.matrix, np.arange(blocks)[:, None]
-    if blocks != (rounded := 1 << (blocks - 1).bit_length()):  # so that varying batches share their memory
+    # Slice those of the next power of two, so that batches of many sizes share one copy.
+    if blocks != (rounded := 1 << (blocks - 1).bit_length()):
         columns, starts, values = _bags(mixer, rounded, dtype)
         terms = blocks * matrix.nnz
         return columns[:terms], starts[: blocks * matrix.shape[0] + 1], values[:terms]

@@ -1,12 +1,12 @@
-"""ResNet's convolutions, each choosing the quickest way to the same result from its input's shape."""
+"""A ResNet's convolutions, each choosing the quickest way to the same result by its input's shape."""
 
 import torch
 from torch import Tensor, nn
 from torch.backends import cpu, mkldnn
 from torch.nn import functional as F
 
-from wdd.models import toom_cook
-from wdd.models.products import convolve_across_batch, dense_matrix, nchw, nhwc, onednn_linear
+from wdd.models.cpu import toom_cook
+from wdd.models.cpu.products import convolve_across_batch, dense_matrix, nchw, nhwc, onednn_linear
 
 # A smaller batch does not repay the cost of transforming the kernel.
 MIN_BATCH = 64
@@ -21,11 +21,11 @@ _X86_ONEDNN = mkldnn.is_available() and cpu.get_cpu_capability().startswith("AVX
 
 
 class _ShortCutConv(nn.Conv2d):
-    """Takes `_short_cut` while it is a plain convolution, and the stock way once it is edited or traced."""
+    """Runs `_short_cut` on a CPU, and torch's convolution elsewhere or once its settings are edited."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102, TorchScript skips only a branch on this alone
-            if _is_concrete_batch(input) and _is_plain(self):
+            if is_cpu_batch(input) and is_plain(self):
                 return self._short_cut(input)
         return self._conv_forward(input, self.weight, self.bias)
 
@@ -35,9 +35,6 @@ class _ShortCutConv(nn.Conv2d):
 
 class Conv3x3(_ShortCutConv):
     """A padded 3×3 convolution with no bias."""
-
-    def __init__(self, in_channels: int, out_channels: int, stride: int = 1) -> None:
-        super().__init__(in_channels, out_channels, 3, stride, padding=1, bias=False)
 
     def _short_cut(self, input: Tensor) -> Tensor:
         height, width = input.shape[2:]
@@ -60,9 +57,6 @@ class Conv3x3(_ShortCutConv):
 class Projection(_ShortCutConv):
     """A strided 1×1 convolution with no bias."""
 
-    def __init__(self, in_channels: int, out_channels: int, stride: int) -> None:
-        super().__init__(in_channels, out_channels, 1, stride, bias=False)
-
     def _short_cut(self, input: Tensor) -> Tensor:
         # This gives the gradient the weight's own strides on the axes of length 1 too, as DDP expects.
         weight = self.weight.as_strided(self.weight.shape, self.weight.stride())
@@ -72,15 +66,8 @@ class Projection(_ShortCutConv):
         return F.conv2d(input, weight, stride=self.stride)
 
 
-def speed_up_convolutions(network: nn.Module) -> None:
-    """Give any network's ordinary 3×3 convolutions these short cuts, in place. The weights stay."""
-    for module in network.modules():
-        is_3x3 = type(module) is nn.Conv2d and module.kernel_size == (3, 3) and _is_plain(module)
-        if is_3x3 and module.in_channels >= MIN_CHANNELS:  # type: ignore[operator]
-            module.__class__ = Conv3x3
-
-
-def _is_plain(conv: nn.Conv2d) -> bool:
+def is_plain(conv: nn.Conv2d) -> bool:
+    """Whether it has no bias, a stride of 1 or 2, and the zero padding that keeps a map's size."""
     padding = conv.kernel_size[0] // 2
     settings = (conv.padding, conv.dilation, conv.groups, conv.padding_mode)
     return (
@@ -90,9 +77,9 @@ def _is_plain(conv: nn.Conv2d) -> bool:
     )
 
 
-def _is_concrete_batch(input: Tensor) -> bool:
-    """False for a lone image, and under a tracer, which would keep one shape's short cut for every shape."""
-    return isinstance(input, Tensor) and not torch.jit.is_tracing() and input.ndim == 4
+def is_cpu_batch(input: Tensor) -> bool:
+    """False also under a tracer, which would keep one shape's short cut for every shape."""
+    return isinstance(input, Tensor) and input.is_cpu and not torch.jit.is_tracing() and input.ndim == 4
 
 
 def suits_onednn(input: Tensor) -> bool:
@@ -113,6 +100,7 @@ def _as_maps(output: Tensor, input: Tensor, conv: nn.Conv2d) -> Tensor:
     """Shape the result of a matrix product as `conv`'s output."""
     height, width = ((length - 1) // conv.stride[0] + 1 for length in input.shape[2:])
     if height == width == 1:
-        # Both memory formats fit. Batch norm's backward pass is slow unless it is this one, the gradient's.
+        # A 1×1 map can have the strides of either memory format. Batch norm's backward pass is quick only
+        # with these, which its gradient has too.
         return output[:, :, None, None]
     return nchw(output.view(input.shape[0], height, width, conv.out_channels))
