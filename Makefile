@@ -20,9 +20,9 @@ export DATA
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks --data "$${DATA:-cifar10}"
 
-# Installs nothing: it runs with whichever Python is active.
+# Installs nothing: it runs with whichever Python is active. PARTS chooses some of its parts.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check --data "$${DATA:?give a folder that holds CIFAR-10}"
+	$(PYTHON) -m benchmarks.gpu_check $(PARTS)
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

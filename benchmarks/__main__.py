@@ -2,23 +2,23 @@
 
 import argparse
 import json
+from pkgutil import resolve_name
 
 import torch
 
-from benchmarks import commands, monitors, optimizers, training
 from benchmarks.figures import machine
 from wdd.training.devices import tune_process
 
+# Each is a function of the data's source and the device. It is imported only if it is asked for.
 PARTS = {
-    "epoch": training.epoch,
-    "short_epoch": training.short_epoch,
-    "rules": training.rules,
-    "shapes": training.shapes,
-    "optimizers": optimizers.optimizers,
-    "monitors": lambda source, device: monitors.measure(),
-    "startup": commands.startup,
-    "studies": commands.studies,
-    "throughput": commands.throughput,
+    "epoch": "training:epoch",
+    "rules": "training:rules",
+    "shapes": "training:shapes",
+    "host": "host:host",
+    "optimizers": "optimizers:optimizers",
+    "monitors": "monitors:monitors",
+    "startup": "commands:startup",
+    "studies": "commands:studies",
 }
 
 
@@ -35,7 +35,8 @@ def main() -> None:
     tune_process()  # as `fit` does, so that the baselines gain from it too
     print(json.dumps({"machine": machine(options.device)}), flush=True)
     for part in options.parts or PARTS:
-        print(json.dumps({part: PARTS[part](options.data, options.device)}), flush=True)
+        measure = resolve_name(f"benchmarks.{PARTS[part]}")
+        print(json.dumps({part: measure(options.data, options.device)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.figures import spread
-from benchmarks.training import Case, fastest_flags, time_case
 from tests.report.synthetic import settings, write_sweep
 
 _REPEATS = 5
 _DECODE = """
 import sys, time
-from wdd.data import DataSettings, load_data
+from wdd.data import ImageSettings, load_images
 began = time.perf_counter()
-load_data(DataSettings(sys.argv[1], cache_dir=sys.argv[2]))
+load_images(ImageSettings(sys.argv[1], cache_dir=sys.argv[2]))
 print(time.perf_counter() - began)
 """
 
@@ -90,34 +89,3 @@ def studies(source: str, device: str) -> dict[str, Any]:
             ),
             "report_2000_runs": _wdd("report", write_sweep(folder / "finished", runs, epochs=100)),
         }
-
-
-def throughput(source: str, device: str) -> dict[str, Any]:
-    """A sweep's epochs a second, once its workers are warm, against the tuned loop with no start-up."""
-    on_gpu = device == "cuda"
-    size = {} if on_gpu else {"data.train_size": 1024, "data.test_size": 200}
-    epochs, flags = 20 if on_gpu else 2, size | fastest_flags(device)
-    rivals = ("tuned_eager", "tuned_compiled") if on_gpu else ("tuned_eager",)
-    timed = time_case(Case(size, rivals, rounds=2), source, device)["seconds"]
-    tuned = min(timed[name]["median"] for name in rivals)
-    results = {}
-    for workers in (1, 3) if on_gpu else (1,):
-        with tempfile.TemporaryDirectory() as name:
-            study = {"set": flags | {"trainer.max_epochs": epochs}, "seeds": list(range(3 * workers))}
-            _sweep(
-                Path(name),
-                study,
-                "--workers",
-                workers,
-                "--data.source",
-                source,
-                "--trainer.accelerator",
-                device,
-            )
-            ends = _ends(Path(name))
-        seconds = (ends[-1] - ends[workers - 1]) / (2 * workers * epochs)
-        results[f"{workers}_workers"] = {
-            "seconds_an_epoch": seconds,
-            "times_as_fast_as_tuned": tuned / seconds,
-        }
-    return results

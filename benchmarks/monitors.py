@@ -94,7 +94,7 @@ def _overhead(module: _Module, batch: tuple[Tensor, Tensor], pairs: int) -> dict
     }
 
 
-def measure() -> dict[str, Any]:
+def monitors(source: str, device: str) -> dict[str, Any]:
     """The monitors' cost in percent, on a CPU. An epoch is 50 steps, of which the first and last are logged.
 
     The ResNet's batch of 64 is an eighth of the paper's, which makes the monitors' share larger.

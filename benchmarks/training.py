@@ -1,12 +1,9 @@
 """Epochs of `wdd fit`, with its monitors on, timed in turn with the stock loops of baselines.py."""
 
-import io
 import pkgutil
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
@@ -17,7 +14,8 @@ from torch import nn
 
 from benchmarks.baselines import Plain, Tuned
 from benchmarks.figures import ratio, spread
-from wdd.cli import main
+from benchmarks.fitting import fit_quietly
+from wdd.data import ImageSettings, load_images
 from wdd.decay.rules import RULES
 
 BASELINES = {"tuned_eager": Tuned, "tuned_compiled": partial(Tuned, compiled=True), "plain": Plain}
@@ -36,16 +34,19 @@ class Case:
 
 
 class TakeTurns(lightning.Callback):
-    """Runs an epoch of each baseline between two of wdd's. They share its data, threads and allocator."""
+    """Runs an epoch of each baseline between two of wdd's. They share its threads and allocator."""
 
     case: ClassVar[Case]
+    flags: ClassVar[dict[str, Any]]
     seconds: ClassVar[dict[str, list[float]]]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        data, flags = pl_module.data, pl_module.flags
+        flags = self.flags
+        of_data = {flag[len("data.") :]: value for flag, value in flags.items() if flag.startswith("data.")}
+        data = load_images(ImageSettings(**of_data))
         splits = [(split.images.expand(-1, -1, -1, 3), split.labels) for split in (data.train, data.test)]
         network = partial(_stock_network, flags, len(data.classes))
-        arguments = (*splits[0], *splits[1], flags["data.batch_size"], network, pl_module.device)
+        arguments = (*splits[0], *splits[1], data.settings.batch_size, network, pl_module.device)
         self._loops = {name: BASELINES[name](*arguments) for name in self.case.baselines}
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -69,7 +70,7 @@ def _timed(epoch: Callable[[], float]) -> float:
 
 
 def _stock_network(flags: dict[str, Any], classes: int) -> nn.Module:
-    name = flags["model.network"].replace("wdd.", "torchvision.models.")
+    name = flags.get("model.network", "torchvision.models.resnet18")
     network = pkgutil.resolve_name(name)(num_classes=classes)
     if flags.get("model.network_args.stem") == "cifar":
         network.conv1, network.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
@@ -103,11 +104,9 @@ def time_case(case: Case, source: str, device: str) -> dict[str, Any]:
         flags |= {"data.train_size": images, "data.test_size": images // 5}
     flags |= case.flags | {"trainer.callbacks": f"{__name__}.TakeTurns"}
     TakeTurns.case, TakeTurns.seconds = case, {name: [] for name in ("wdd", *case.baselines)}
+    TakeTurns.flags = flags
     torch.compiler.reset()
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        words = [f"--{flag}={value}" for flag, value in flags.items()]
-        if status := main(["fit", "--config", "adamw.yaml", "--run_dir", folder, *words]):
-            raise RuntimeError(f"fit exited with status {status}")
+    fit_quietly(flags)
     seconds = {name: values[warm_up:] for name, values in TakeTurns.seconds.items()}
     rivals = {name: seconds[name] for name in case.baselines if name not in TUNED}
     rivals["tuned"] = min((seconds[name] for name in case.baselines if name in TUNED), key=statistics.median)
@@ -117,20 +116,9 @@ def time_case(case: Case, source: str, device: str) -> dict[str, Any]:
     }
 
 
-def fastest_flags(device: str) -> dict[str, Any]:
-    return {"model.cuda_graph": "true"} if device == "cuda" else {}
-
-
 def epoch(source: str, device: str) -> dict[str, Any]:
     """The paper's epoch: 98 steps and a test pass."""
-    return time_case(Case(fastest_flags(device), tuple(BASELINES)), source, device)
-
-
-def short_epoch(source: str, device: str) -> dict[str, Any]:
-    """The same on two steps, which is enough to try the logic."""
-    return time_case(
-        Case({"model.cuda_graph": "true"}, ("tuned_eager", "plain"), steps=2, rounds=1), source, device
-    )
+    return time_case(Case(baselines=tuple(BASELINES)), source, device)
 
 
 def rules(source: str, device: str) -> dict[str, Any]:
@@ -138,15 +126,7 @@ def rules(source: str, device: str) -> dict[str, Any]:
     cases = {name: {"optimizer.decay": name, "optimizer.weight_decay": 1e-5} for name in RULES}
     return {
         name: time_case(
-            Case(
-                flags | fastest_flags(device),
-                ("tuned_eager",),
-                steps=10,
-                rounds=3,
-                denormals=name == "l2_late",
-            ),
-            source,
-            device,
+            Case(flags, ("tuned_eager",), steps=10, rounds=3, denormals=name == "l2_late"), source, device
         )
         for name, flags in (cases | {"l2_late": cases["l2"]}).items()
     }
@@ -163,6 +143,6 @@ def shapes(source: str, device: str) -> dict[str, Any]:
         "resnet34": ({"model.network": "torchvision.models.resnet34", "data.batch_size": 256}, 5),
     }
     return {
-        name: time_case(Case(flags | fastest_flags(device), steps=steps, rounds=3), source, device)
+        name: time_case(Case(flags, steps=steps, rounds=3), source, device)
         for name, (flags, steps) in cases.items()
     }

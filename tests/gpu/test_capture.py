@@ -35,6 +35,16 @@ def test_a_run_on_a_gpu_is_the_run_on_a_cpu():
     assert on_gpu == [pytest.approx(row, rel=1e-3) for row in on_cpu]
 
 
+def test_both_mixed_precisions_end_where_float32_does():
+    def final_loss(folder, *flags):
+        run = fit(folder, *CUDA, "--model.network_args.dropout", 0, *flags)
+        return result(run)["precision"], metrics(run)[-1]["test/loss"]
+
+    _, full = final_loss("full", *FLOAT32)
+    assert final_loss("default") == ("bf16-mixed", pytest.approx(full, rel=0.02))
+    assert final_loss("float16", *FLOAT16) == ("16-mixed", pytest.approx(full, rel=0.1))  # it may skip a step
+
+
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 def test_a_captured_run_resumes_exactly(precision):
     flags = [*WATCHED, "--trainer.precision", precision]

@@ -1,27 +1,25 @@
-"""What a step asks of the device, as the simulated one counts it."""
+"""What a step asks of the device."""
+
+import itertools
 
 import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.gpu.runs import CUDA, EAGER, activity_of_each_step
-from tests.running import curves, fit
-
-# Of the second epoch's five steps, those that follow another step and no test pass.
-INSIDE_AN_EPOCH = slice(6, 10)
-
-
-def steps_of(simulation, *flags):
-    with activity_of_each_step(simulation) as steps:
-        fit("run", *CUDA, "--trainer.max_epochs", 2, *flags)
-    return steps[INSIDE_AN_EPOCH]
+from tests.running import AUGMENTED, curves, fit
 
 
 def test_a_default_step_is_one_replay_and_at_most_12_other_operations(simulation):
-    for step in steps_of(simulation)[:-1]:  # the monitors measure the last step of an epoch
+    with activity_of_each_step(simulation) as steps:
+        fit("run", *CUDA, "--trainer.max_epochs", 1, "--data.batch_size", 10)
+    for step in steps[2:-1]:  # the first step captures, and the monitors measure the first and the last
         assert step["operations"].pop("replay") == 1
         assert sum(step["operations"].values()) <= 12, str(step)
         assert step["waits"] == {}
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "flags",
     [
@@ -29,10 +27,18 @@ def test_a_default_step_is_one_replay_and_at_most_12_other_operations(simulation
         EAGER,
         ["--optimizer.decay", "scheduled"],
         ["--trainer.precision", "16-mixed"],
-        ["--trainer.gradient_clip_val", 0.5, "--data.flip", "true", "--data.crop_padding", 1],
+        ["--trainer.gradient_clip_val", 0.5, *AUGMENTED],
     ],
 )
-def test_nothing_waits_inside_an_epoch_even_with_every_step_logged(simulation, flags):
-    steps = steps_of(simulation, "--trainer.log_every_n_steps", 1, *flags)
-    assert [step["waits"] for step in steps] == [{}] * 4
+def test_nothing_waits_inside_an_epoch_even_with_every_step_logged(flags):
+    steps = itertools.count(1)
+
+    def refuse_waits_in_the_second_epoch(*_):
+        torch.cuda.set_sync_debug_mode("error" if 6 <= next(steps) < 10 else "default")
+
+    try:
+        with register_optimizer_step_post_hook(refuse_waits_in_the_second_epoch):
+            fit("run", *CUDA, "--trainer.max_epochs", 2, "--trainer.log_every_n_steps", 1, *flags)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
     assert len(curves("run")["grad_norm/loss"]) == 10
