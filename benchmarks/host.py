@@ -1,8 +1,8 @@
 """What a captured step costs the host, which bounds a run once the GPU is quick enough. It needs no GPU.
 
 The real `wdd fit` trains the paper's network through the captured path, monitors on. The graph's replay and
-the optimizer's kernels do nothing, and a batch has two images, so what is left is Lightning's and wdd's Python.
-CUDA's own cost for each of a step's dozen launches is not in it.
+the optimizer's kernels do nothing, and a batch has two images, so what is left is Lightning's and wdd's own
+Python. CUDA's cost for each of a step's dozen launches is not in it.
 """
 
 import statistics

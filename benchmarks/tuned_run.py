@@ -1,4 +1,4 @@
-"""A whole run of the tuned baseline on a GPU, as a program of its own, so that its cold start is timed too."""
+"""A whole run of the tuned baseline on a GPU, as a program of its own, so that its cold start counts."""
 
 import argparse
 import json
