@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.transforms import functional as transforms
 
-from wdd.data import EvalBatches, ImageSettings, TrainBatches, memory, steps_per_epoch
+from tests.data.examples import random_data, write_folders
+from wdd.data import EvalBatches, ImageSettings, Place, TrainBatches, memory, steps_per_epoch
 from wdd.data.images.split import Split
 from wdd.errors import InputError
 
@@ -47,6 +48,19 @@ def test_images_are_exactly_to_tensor_and_normalize(channels):
         assert (images.dtype, labels.dtype, share) == (torch.float32, torch.int64, 1.0)
         assert images.is_contiguous(memory_format=torch.channels_last)
         assert torch.equal(images, torch.stack([normalized(image) for image in split.images[labels]]))
+
+
+@pytest.mark.parametrize("shape", [(6, 8), (6, 8, 3)])
+def test_mean_and_std_are_torchvisions_in_every_split(root, load, shape):
+    mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    data = load(
+        write_folders(root, random_data(shape)), mean=mean, std=std, train_size=3, val_size=3, test_size=3
+    )
+    batches = [data.train_batches(0, Place()).batch(0, 0), *data.held_out_batches(Place(), "val")]
+    batches += data.held_out_batches(Place())
+    for (images, labels, _), split in zip(batches, (data.train, data.val, data.test), strict=True):
+        pixels = split.images[labels].permute(0, 3, 1, 2).expand(-1, 3, -1, -1)  # one image of each class
+        torch.testing.assert_close(images, transforms.normalize(pixels / 255, mean, std))
 
 
 @pytest.mark.parametrize(

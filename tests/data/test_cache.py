@@ -137,6 +137,19 @@ def test_a_truncated_cache_is_rebuilt(root, load, cache, decodings, pattern, kee
     assert decodings() == 2
 
 
+@pytest.mark.parametrize("place", [0.0, 0.5])
+def test_a_cache_that_is_damaged_in_place_is_rebuilt(root, load, cache, decodings, place):
+    data = random_data(shape=(40, 40, 3))
+    load(write_folders(root, data))
+    [pixels] = cache.rglob("*.pt")
+    with pixels.open("r+b") as file:
+        file.seek(int(place * pixels.stat().st_size))
+        file.write(bytes(4000))
+    assert_holds(load(root), data)
+    assert_holds(load(root), data)
+    assert decodings() == 2
+
+
 def test_a_disk_that_fills_leaves_nothing_half_written(root, load, refusal, monkeypatch, cache):
     replacing = wdd.data.images.cache.replacing
 

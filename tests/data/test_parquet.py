@@ -30,6 +30,7 @@ def with_test_shard(root, images=IMAGES, labels=LABELS, **options):
         "snapshots/0b27/plain_text/{split}-{from_one}-of-3.PARQUET",
         "default/{split}/{shard:04}.parquet",
         "{split}.parquet/part.{shard}.parquet",
+        "{split}.parquet/part-{shard:05}-3fa8-4562-c000.snappy.parquet",
         "my data 猫 [1]/pets_{split}_{from_one}.parquet",
     ],
 )
@@ -82,11 +83,12 @@ def test_missing_shard(root, load, refusal, split, shard):
     assert f"Shard {shard} is missing beside {root / split}" in refusal(root)
 
 
+@pytest.mark.parametrize("name", ["{shard:04}.parquet", "part-{shard:05}-3fa8-4562-c000.snappy.parquet"])
 @pytest.mark.parametrize("missing", [[0], [1], [0, 1]])
-def test_gap_in_shards_that_give_no_total(root, refusal, missing):
-    write_parquet(root, name="{split}/{shard:04}.parquet")
+def test_gap_in_shards_that_give_no_total(root, refusal, name, missing):
+    write_parquet(root, name="{split}/" + name)
     for shard in missing:
-        (root / "train" / f"{shard:04}.parquet").unlink()
+        (root / "train" / name.format(shard=shard)).unlink()
     assert f"Shard {missing[0]} is missing" in refusal(root)
 
 

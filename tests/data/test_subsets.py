@@ -81,9 +81,15 @@ def test_settings_that_do_not_suit_the_data(root, refusal, settings, message):
         *(("batch_size", value) for value in (1, None, 2.5, float("nan"))),
         *((field, 0) for field in ("train_size", "test_size", "image_size")),
         *((field, value) for field in ("val_size", "crop_padding") for value in (-1, None, True)),
-        *(("source", ""), ("cache_dir", ""), ("flip", None)),
+        *(("source", ""), ("cache_dir", ""), ("flip", None), ("source", "a\0b")),
+        *(("mean", value) for value in (123.7, [0.5, 0.5], float("nan"), "0.5", None)),
+        *(("std", value) for value in (0, [0.2, 0, 0.2], 58.4)),
     ],
 )
 def test_settings_out_of_range(field, value):
     with pytest.raises(InputError, match=f"--data.{field} "):
         ImageSettings(**{field: value})
+
+
+def test_one_normalisation_has_one_spelling():
+    assert {ImageSettings(mean=[0.5] * 3), ImageSettings(std=(0.5,) * 3)} == {ImageSettings()}

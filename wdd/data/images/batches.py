@@ -75,14 +75,12 @@ class _Pixels:
         # span a row of pixels, because a CPU is slow to broadcast over an axis as short as the channels'.
         self._divisor, self._offset = (
             value.float().expand(split.images.shape[2], 3).contiguous().to(device)
-            for value in (255 * std, mean / std)
+            for value in (255 * std, -mean / std)
         )
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """(x/255 − mean)/std in two passes. At the default of 0.5 for both, it is that to the last bit."""
-        if pixels.shape[3] == 1:
-            pixels = torch.cat([pixels] * 3, dim=3)
-        return pixels.to(torch.float32).div_(self._divisor).sub_(self._offset).permute(0, 3, 1, 2)
+        """(x/255 − mean)/std in one kernel. With 0.5 for both, it is torchvision's result to the last bit."""
+        return torch.addcdiv(self._offset, pixels.expand(-1, -1, -1, 3), self._divisor).permute(0, 3, 1, 2)
 
 
 def _augment(pixels: Tensor, corners: Tensor, mirrored: Tensor, settings: ImageSettings) -> Tensor:

@@ -64,7 +64,7 @@ class ImageData(Data):
         left_out = [f"{unused:,} images beyond --data.train_size and --data.test_size"] if unused else []
         if paths := [*source.ignored, *whole.left_out]:
             names = ", ".join(path.removeprefix(source.name + os.sep) for path in paths[:3])
-            left_out.append(names + f" and {len(paths) - 3:,} more files" * (len(paths) > 3))
+            left_out.append(names + f" and {len(paths) - 3:,} more" * (len(paths) > 3))
         lines = {
             "data": f"{len(self.train):,} training{val} and {len(self.test):,} test images of "
             f"{height}×{width}, {len(self.classes)} classes",

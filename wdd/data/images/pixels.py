@@ -31,10 +31,9 @@ class Shape(NamedTuple):
 def holds_image(path: str) -> bool:
     """Whether the file begins as an image in one of the formats that are decoded."""
     try:
-        read_shape(Encoded(path))
+        return Path(path).is_file() and bool(read_shape(Encoded(path)))
     except InputError:
         return False
-    return True
 
 
 def read_shape(encoded: Encoded) -> Shape:
