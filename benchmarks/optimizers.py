@@ -1,10 +1,12 @@
-"""`wdd.Adam.step` and `wdd.SGD.step` in someone else's model, timed in turn with torch's fused optimizers."""
+"""A step of each of wdd's optimizers in someone else's model, timed in turn with the torch one it replaces."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 import wdd
 from benchmarks.figures import ratio, spread
@@ -13,12 +15,30 @@ from benchmarks.figures import ratio, spread
 MODELS = {"small": (64, 2, 200), "100M": (768, 14, 2)}
 ROUNDS = 7
 ADAM, SGD = partial(torch.optim.AdamW, fused=True), partial(torch.optim.SGD, momentum=0.9, fused=True)
+
+
+def _decayed(inner: Callable[..., Optimizer]) -> tuple[Callable[..., Optimizer], ...]:
+    """`wdd.Decayed` around an optimizer, and that optimizer with its own decay."""
+
+    def build(params: list[torch.nn.Parameter], lr: float, weight_decay: float) -> Optimizer:
+        return wdd.Decayed(inner(params, lr=lr, weight_decay=0), weight_decay, decay="fixed")
+
+    return build, inner
+
+
 PAIRS = {
     "adam_decoupled": (wdd.Adam, ADAM),
     "adam_l2": (partial(wdd.Adam, decay="l2"), partial(torch.optim.Adam, fused=True)),
     "adam_scheduled": (partial(wdd.Adam, decay="scheduled"), ADAM),
+    "adam_cautious": (partial(wdd.Adam, cautious_decay=True), ADAM),
+    "adam_toward_init": (partial(wdd.Adam, decay_toward="init"), ADAM),
     "sgd_l2": (partial(wdd.SGD, momentum=0.9), SGD),
     "sgd_decoupled": (partial(wdd.SGD, momentum=0.9, decay="decoupled"), SGD),
+    "decayed_fused_adamw": _decayed(ADAM),
+    "decayed_adamw": _decayed(torch.optim.AdamW),
+    "decayed_rmsprop": _decayed(torch.optim.RMSprop),
+    "decayed_sgd": _decayed(partial(torch.optim.SGD, momentum=0.9)),
+    "decayed_fused_sgd": _decayed(SGD),
 }
 
 
@@ -30,7 +50,7 @@ def _parameters(width: int, blocks: int, device: str) -> list[torch.nn.Parameter
     return params
 
 
-def _seconds_a_step(optimizer: torch.optim.Optimizer, steps: int, device: str) -> float:
+def _seconds_a_step(optimizer: Optimizer, steps: int, device: str) -> float:
     began = time.perf_counter()
     for _ in range(steps):
         optimizer.step()

@@ -75,6 +75,16 @@ def around(inner, **arguments):
     return build
 
 
+def ones(size=1, **arguments):
+    weight = torch.ones(size, dtype=arguments.pop("dtype", torch.float64), requires_grad=True, **arguments)
+    weight.grad = torch.zeros_like(weight)
+    return weight
+
+
+def decayed_sgd(params, lr=1e-3, **options):
+    return wdd.Decayed(torch.optim.SGD(params, lr=lr), **options)
+
+
 def flat(seed):
     return np.concatenate([w.ravel() for ws in draw(seed) for w in ws])
 

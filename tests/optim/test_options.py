@@ -13,7 +13,9 @@ from tests.optim.reference import (
     DIRECT,
     adam_direction,
     around,
+    decayed_sgd,
     lion_direction,
+    ones,
     sgd_direction,
     through_a_file,
     train,
@@ -37,16 +39,6 @@ OPTIONS = [
     {"decay_toward": "init"},
     {"cautious_decay": True, "decay_toward": "init"},
 ]
-
-
-def ones(size=1, **arguments):
-    weight = torch.ones(size, dtype=arguments.pop("dtype", torch.float64), requires_grad=True, **arguments)
-    weight.grad = torch.zeros_like(weight)
-    return weight
-
-
-def decayed_sgd(params, lr=1e-3, **options):
-    return wdd.Decayed(torch.optim.SGD(params, lr=lr), **options)
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)

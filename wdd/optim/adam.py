@@ -40,7 +40,7 @@ class Adam(FusedOptimizer):
         cautious_decay: Decay only the elements that the update is moving the same way.
         decay_toward: zero, or init for the weights at the first step.
         maximize: Go up the gradient.
-        fused: Skip overflowed float16 steps without waiting for the GPU. The kernels are always fused.
+        fused: Taken as AdamW takes it, with no effect: the kernels are always fused.
         foreach: Taken as AdamW takes it, with no effect.
         capturable: Taken as AdamW takes it, with no effect.
         differentiable: Must be false.
@@ -68,7 +68,7 @@ class Adam(FusedOptimizer):
     ) -> None:
         defaults: Group = {"lr": lr, "betas": betas, "eps": eps, "amsgrad": amsgrad, "maximize": maximize}
         defaults |= decay_options(weight_decay, decay, peak_lr, total_steps, cautious_decay, decay_toward)
-        super().__init__(params, defaults, fused=fused, differentiable=differentiable)
+        super().__init__(params, defaults, differentiable)
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)

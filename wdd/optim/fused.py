@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from wdd.decay.rules import RULES, as_rule
 from wdd.errors import require
-from wdd.optim.base import Closure, DecayOptimizer, evaluate
+from wdd.optim.base import Closure, DecayOptimizer, called_from, evaluate
 from wdd.optim.buckets import Bucket
 from wdd.optim.options import Group, saved_group
 from wdd.optim.shrink import as_weight_decay, centred, shrink
@@ -19,18 +19,16 @@ from wdd.optim.shrink import as_weight_decay, centred, shrink
 class FusedOptimizer(DecayOptimizer, ABC):
     """An optimizer whose kernel can decay and update the weights in one pass."""
 
-    def __init__(self, params: ParamsT, defaults: Group, *, fused: bool | None, differentiable: bool) -> None:
+    def __init__(self, params: ParamsT, defaults: Group, differentiable: bool) -> None:
         require(not differentiable, "differentiable must be false: torch's fused kernels have no gradients")
         super().__init__(params, defaults)
-        if fused:
-            self.skip_overflows_on_device()
 
-    def skip_overflows_on_device(self) -> None:
-        """Take over unscaling and skipping from a `GradScaler`, which waits for the GPU at every step.
-
-        It is not the default because Lightning refuses to clip the gradients of such an optimizer.
-        """
-        self._step_supports_amp_scaling = True
+    def __getattr__(self, name: str) -> bool:
+        # A GradScaler waits for the GPU to see whether to skip a step, unless this attribute leaves that to
+        # the optimizer. Only the scaler is shown it, as Lightning would refuse to clip the gradients.
+        if name == "_step_supports_amp_scaling" and called_from("torch.amp.grad_scaler"):
+            return any(param.is_cuda for group in self.param_groups for param in group["params"])
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def add_param_group(self, param_group: Group) -> None:
         self.check_group(self.defaults | param_group)
@@ -43,7 +41,7 @@ class FusedOptimizer(DecayOptimizer, ABC):
         loss = evaluate(closure)
         with torch.no_grad():
             overflow = getattr(self, "found_inf", None)  # set by a GradScaler
-            if overflow is not None and not self._can_skip_on_device(overflow):
+            if overflow is not None and not (isinstance(overflow, Tensor) and self._can_skip_on_device()):
                 if overflow:
                     return loss
                 overflow = None
@@ -62,7 +60,7 @@ class FusedOptimizer(DecayOptimizer, ABC):
         lr, cautious = float(group["lr"]), group["cautious_decay"] and bucket.shrinks
         in_kernel = None if cautious else as_weight_decay(bucket.share, lr)
         if overflow is not None:
-            overflow = overflow.to(bucket.params[0].device, non_blocking=True)
+            overflow = _beside(overflow, bucket)
         if in_kernel is not None and (not in_kernel or self._kernel_decays(group, bucket)):
             self._update(group, bucket, in_kernel, overflow)
             return
@@ -72,17 +70,16 @@ class FusedOptimizer(DecayOptimizer, ABC):
             shrink(part.params, part.share, self._directions(group, part) if cautious else None)
             self._update(group, part, 0.0, overflow)
 
-    def _can_skip_on_device(self, overflow: Any) -> bool:
+    def _can_skip_on_device(self) -> bool:
         """The host never learns of such a skip, so a rule that might count the steps has to wait for it."""
-        is_on_device = isinstance(overflow, Tensor) and not overflow.is_cpu
-        return is_on_device and all(as_rule(group["decay"]) in RULES.values() for group in self.param_groups)
+        return all(as_rule(group["decay"]) in RULES.values() for group in self.param_groups)
 
     def _buckets(self, group: Group) -> list[Bucket]:
         buckets, scale = super()._buckets(group), getattr(self, "grad_scale", None)
         for bucket in buckets:
             bucket.grads = [grad.to_dense() if grad.is_sparse else grad for grad in bucket.grads]
             if scale is not None:
-                torch._foreach_div_(bucket.grads, scale.to(bucket.grads[0].device, non_blocking=True))
+                torch._foreach_div_(bucket.grads, _beside(scale, bucket))
             if group["maximize"]:
                 bucket.grads = list(torch._foreach_neg(bucket.grads))
         return buckets
@@ -119,3 +116,8 @@ class FusedOptimizer(DecayOptimizer, ABC):
         for group in groups[: len(self.param_groups)]:
             require(not group.get("dampening"), "the state was saved with dampening, which wdd.SGD lacks")
         super().load_state_dict(state_dict | {"param_groups": groups})
+
+
+def _beside(number: Tensor, bucket: Bucket) -> Tensor:
+    device = bucket.params[0].device
+    return number.to(device, non_blocking=device.type != "cpu")  # a copy to the host must be waited for

@@ -40,7 +40,7 @@ class SGD(FusedOptimizer):
         cautious_decay: Decay only the elements that the update is moving the same way.
         decay_toward: zero, or init for the weights at the first step.
         maximize: Go up the gradient.
-        fused: Skip overflowed float16 steps without waiting for the GPU. The kernels are always fused.
+        fused: Taken as torch's SGD takes it, with no effect: the kernels are always fused.
         foreach: Taken as torch's SGD takes it, with no effect.
         differentiable: Must be false.
     """
@@ -65,7 +65,7 @@ class SGD(FusedOptimizer):
     ) -> None:
         defaults: Group = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "maximize": maximize}
         defaults |= decay_options(weight_decay, decay, peak_lr, total_steps, cautious_decay, decay_toward)
-        super().__init__(params, defaults, fused=fused, differentiable=differentiable)
+        super().__init__(params, defaults, differentiable)
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)
