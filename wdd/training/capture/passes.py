@@ -171,7 +171,7 @@ class CapturedPasses(Passes):
             inputs, targets = inputs.clone(), targets.clone()
             work, overwritten = (forward_and_backward, self._gradients.blocks) if training else (forward, [])
             beside = next((each.graph for each in self._recordings.values()), None)
-            graph, results = record(work, self._network, overwritten, self._stream, beside)
+            graph, results = record(work, self._network, [inputs, *overwritten], self._stream, beside)
         return _Recording(graph, NetworkState(self._network), inputs, targets, results, trained)
 
     def _gradients_of(self, loss: Tensor) -> list[Tensor | None]:

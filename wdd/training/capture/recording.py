@@ -34,7 +34,7 @@ def record(
     The network, `overwritten` and the random generators end as they began, also after an error.
 
     Args:
-        overwritten: What `work` writes to, beside the network's buffers.
+        overwritten: What `work` may write to, beside the network's buffers.
         beside: A graph to share memory with. Each replay then spoils the results of the other.
     """
     buffers = list(network.buffers())
@@ -88,6 +88,7 @@ def _agrees(replayed: list[Tensor], first: list[Tensor], second: list[Tensor]) -
     verdicts = []
     for tensors in zip(replayed, first, second, strict=True):
         # float16 gradients may overflow, and must then do so on both sides.
+        verdicts.append(tensors[0].isfinite().all() == tensors[2].isfinite().all())
         ours, eager, again = (tensor.double().nan_to_num(0, 0, 0) for tensor in tensors)
         allowed = _SHARE_OF_NORM * again.norm() + _TIMES_THE_NOISE * (eager - again).norm()
         verdicts.append((ours - again).norm() <= allowed)
