@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from wdd import callbacks
+    from wdd import callbacks, report
     from wdd.data.tensors import TensorData
     from wdd.decay.convert import convert_weight_decay
     from wdd.decay.rules import PowerRule, Rule, Step
@@ -31,6 +31,7 @@ __all__ = [
     "decay_groups",
     "gpt",
     "load_runs",
+    "report",
     "resnet18",
 ]
 
@@ -55,8 +56,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "callbacks":
-        return import_module("wdd.callbacks")
+    if name in ("callbacks", "report"):
+        return import_module(f"wdd.{name}")
     if name in _HOMES:
         return getattr(import_module(f"wdd.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'wdd' has no attribute {name!r}")

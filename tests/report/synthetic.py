@@ -1,14 +1,16 @@
 """Run folders with planted results, written by the real writers."""
 
+import json
 import math
+import zlib
 from itertools import count
 
 from wdd.decay.rules import RULES, Step
 from wdd.runs.folder import PlannedRun, Result, RunFolder, write_plan
-from wdd.runs.identity import identity
 
 NAMES = {"l2": "adam", "decoupled": "adamw", "fixed": "adamw_fwd"}
 STEPS = 9800
+TEXT = {"task": "text", "metric": "loss", "counts_steps": True, "data_source": "shakespeare"}
 
 
 def settings(decay="decoupled", lr=1e-3, weight_decay=0.1, seed=0, **others):
@@ -28,9 +30,14 @@ def settings(decay="decoupled", lr=1e-3, weight_decay=0.1, seed=0, **others):
     } | {flag.replace("__", "."): value for flag, value in others.items()}
 
 
-def write_run(path, flags, error, *, name=None, epochs=3, **fields):
-    """A run that ends at `error`, or diverges halfway if that is None."""
+def _name(flags):
     decay = flags.get("optimizer.decay")
+    return NAMES.get(decay, decay or "run")
+
+
+def write_run(path, flags, score, *, name=None, epochs=3, logged=None, **fields):
+    """A run that ends at `score`, or diverges halfway if that is None. `logged` are further tags."""
+    decay, metric = flags.get("optimizer.decay"), fields.get("metric", "error")
     rule, lr = RULES.get(decay), flags["optimizer.lr"]
     multipliers = [(1 + math.cos(math.pi * epoch / epochs)) / 2 for epoch in range(epochs)]
     steps = [Step(flags["optimizer.weight_decay"], lr, lr * s, 1.0) for s in multipliers]
@@ -38,19 +45,22 @@ def write_run(path, flags, error, *, name=None, epochs=3, **fields):
     if rule and rule.has_closed_form:
         kept = math.prod((1 - rule.per_step(step)) ** (STEPS / epochs) for step in steps)
     rows = [
-        {"epoch": epoch, "step": epoch, "test/error": (error or 0.5) + 0.3 * (1 - (epoch + 1) / epochs) ** 4}
+        {"epoch": epoch, "step": STEPS * (epoch + 1) // epochs - 1}
+        | {f"test/{metric}": (score or 0.5) + 0.3 * (1 - (epoch + 1) / epochs) ** 4}
+        | (logged or {})
         | ({"lr": step.lr, "decay/effective": rule.effective(step)} if rule else {})
         for epoch, step in enumerate(steps)
     ]
     path.mkdir(parents=True)
     folder = RunFolder(path)
-    folder.write_metrics(rows[: epochs // 2] if error is None else rows)
+    folder.write_metrics(rows[: epochs // 2] if score is None else rows)
     result = {
-        "status": "diverged" if error is None else "finished",
-        "name": name or NAMES.get(decay, decay or "run"),
-        "identity": identity(flags, {}, fields.get("data_fingerprint", "f00d")),
-        "final_test_error": error,
-        "lowest_test_error": error,
+        "status": "diverged" if score is None else "finished",
+        "name": name or _name(flags),
+        "identity": f"{zlib.crc32(json.dumps(flags, sort_keys=True).encode()):x}",
+        "final_test_metric": score,
+        "lowest_test_metric": score,
+        **({"final_test_error": score, "lowest_test_error": score} if metric == "error" else {}),
         "steps": STEPS,
         "steps_per_epoch": 98,
         "decay_kept": kept,
@@ -66,14 +76,21 @@ def write_run(path, flags, error, *, name=None, epochs=3, **fields):
 
 
 def write_sweep(path, runs, **fields):
-    """A sweep of (flags, error) pairs. An error of "pending" is planned and not run."""
+    """A launch of runs, each (flags, score) or (flags, score, its own fields). "pending" is not yet run."""
     path.mkdir(parents=True, exist_ok=True)
     free = (name for number in count() if not (path / (name := f"run{number:04}")).exists())
     plan = []
-    for (flags, error), folder in zip(runs, free, strict=False):
-        decay = flags.get("optimizer.decay")
-        plan.append(PlannedRun(folder, fields.get("name") or NAMES.get(decay, decay or "run"), flags))
-        if error != "pending":
-            write_run(path / folder, flags, error, **fields)
+    for (flags, score, *own), folder in zip(runs, free, strict=False):
+        options = fields | dict(*own)
+        plan.append(PlannedRun(folder, options.get("name") or _name(flags), flags))
+        if score != "pending":
+            write_run(path / folder, flags, score, **options)
     write_plan(path, "32-true", plan)
     return path
+
+
+def arm(name, scores, fields=None, **flags):
+    """The runs of one setting of a named arm, with a score for each seed."""
+    return [
+        (settings(seed=s, **flags), score, {"name": name} | (fields or {})) for s, score in enumerate(scores)
+    ]

@@ -1,13 +1,15 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import wdd
-from tests.report.synthetic import settings, write_run, write_sweep
+from tests.report.synthetic import TEXT, arm, settings, write_run, write_sweep
 from wdd import report
-from wdd.report.canvas import log_places, ticks
-from wdd.report.surfaces import bilinear
+from wdd.report.figures.axes import log_places, ticks
+from wdd.report.figures.surfaces import bilinear
 from wdd.runs.folder import RunFolder
 
 
@@ -102,4 +104,66 @@ def test_a_sweep_that_has_only_just_begun(tmp_path):
 def test_only_the_best_of_many_methods_are_drawn(tmp_path):
     for index in range(14):
         write_run(tmp_path / str(index), settings(optimizer__eps=index), 0.5 - index / 100, name=str(index))
-    assert legend(report.line_plots(wdd.load_runs(tmp_path))[-1]) == {str(index) for index in range(2, 14)}
+    assert legend(report.line_plots(wdd.load_runs(tmp_path))[-1]) == {str(i) for i in (0, *range(3, 14))}
+
+
+@pytest.fixture(scope="module")
+def rules(tmp_path_factory):
+    """As the demo: the rules tie at weak decay, and one fails at strong decay."""
+    errors = {("decoupled", 0.1): 0.02, ("fixed", 0.1): 0.02, ("decoupled", 30): 0.04, ("fixed", 30): 0.9}
+    grid = [
+        (settings(decay, 1e-5, wd, seed), error + seed * (1 + (decay == "fixed")) / 5000)
+        for (decay, wd), error in errors.items()
+        for seed in range(3)
+    ]
+    own = arm("a rule with a name that is too long for one line of a column", [0.03] * 3, decay="my.Rule")
+    return wdd.load_runs(write_sweep(tmp_path_factory.mktemp("rules"), grid + own))
+
+
+def test_figure_1a_is_drawn_where_the_methods_differ_and_names_those_it_lacks(rules):
+    *drawn, missing = (text.get_text() for text in report.line_plots(rules)[0].legends[0].get_texts())
+    assert drawn == ["AdamW, λ = 30", "Fixed decay, λ = 30"]
+    assert " ".join(missing.split()).endswith("column: not drawn, as it logged no decay")
+
+
+def test_small_gaps_stay_visible_beside_a_failed_run_and_markers_stay_apart(rules):
+    figure = report.line_plots(rules)[1]
+    figure.draw_without_rendering()
+    (axes,) = figure.axes
+    lines = [line for line in axes.lines if line.get_linestyle() != "None"]
+    adamw, fixed, mine = (axes.transData.transform(line.get_xydata()) for line in lines)
+    assert adamw[1, 1] - adamw[0, 1] > 0.1 * axes.bbox.height  # 2 points of 88
+    marker_pixels = lines[0].get_markersize() * figure.dpi / 72
+    assert min(abs(a[0, 0] - b[0, 0]) for a, b in combinations((adamw, fixed, mine), 2)) > marker_pixels
+
+
+def test_the_answers_figure_shows_the_intervals_of_the_tables(rules):
+    (figure,) = report.comparison_plots(rules, baseline="adamw", labels={"adamw_fwd": "Eq. 1"})
+    gaps = next(axes for axes in figure.axes if axes.get_title() == "Eq. 1 against AdamW")
+    (row,) = report.compare(rules, "adamw_fwd", "adamw").itertuples()
+    assert gaps.lines[-2].get_xdata() == pytest.approx([100 * row.low, 100 * row.high])
+    verdicts = [label.get_text() for label in gaps.child_axes[0].get_yticklabels()]
+    assert verdicts == ["no different", "worse", "no different"]
+
+
+def test_at_one_columns_width_each_figure_holds_its_one_legend_and_its_titles(rules, runs):
+    figures = [
+        *report.comparison_plots(rules, width=3.25),
+        *report.line_plots(rules, width=3.25),
+        *report.heatmaps(runs, width=3.25),
+    ]
+    for figure in figures:
+        figure.draw_without_rendering()
+        (key,) = figure.legends
+        panels = [axes for axes in figure.axes if axes.get_label() != "<colorbar>"]
+        assert figure.get_figwidth() == 3.25
+        assert all(axes.get_title() and not axes.get_legend() for axes in panels)
+        for artist in (key, *(axes.title for axes in panels)):
+            assert all(figure.bbox.contains(*corner) for corner in artist.get_window_extent().corners())
+
+
+def test_runs_counted_in_steps_are_drawn_by_step_in_their_own_units(tmp_path):
+    write_sweep(tmp_path, arm("gpt", [1.9, 2.0]), epochs=2, **TEXT)
+    (axes,) = report.line_plots(wdd.load_runs(tmp_path))[-1].axes
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("step", "test loss")
+    assert axes.lines[0].get_xydata()[-1].tolist() == pytest.approx([9800, 1.95])

@@ -38,7 +38,7 @@ def test_claim_1_at_each_strength_with_the_share_kept(tmp_path):
     assert overall["joint_low"] < overall["difference_low"] < 0.05 < overall["difference_high"]
     parts = table.loc[["at λ = 1e-4", "at λ = 0.1", "at λ = 1"]]
     assert parts["verdict"].tolist() == ["equivalent", "equivalent", "different"]
-    assert parts["notes"].tolist() == ["decay is negligible", "", "adamw_fwd is worse"]
+    assert parts["notes"].tolist() == ["decay is negligible", "", ""]
     assert parts["first_kept"].iloc[1] == pytest.approx((1 - 1e-4) ** 9800)
     assert table.loc["each at its best", "verdict"] == "equivalent"
     assert verdicts(tmp_path, margin=0.09)["verdict"][0] == "equivalent"
@@ -66,6 +66,8 @@ def test_rules_not_names_decide_what_bears_on_a_claim(tmp_path):
         ({"trainer__max_epochs": 5}, {}),
         ({"data__batch_size": 64}, {}),
         ({"data__train_size": 1000}, {}),
+        ({"ranks": 3}, {}),
+        ({}, {"task": "my.Task"}),
         ({"trainer__callbacks": [{"class_path": "my.Pruning"}]}, {}),
     ],
 )
@@ -78,6 +80,7 @@ def test_runs_that_differ_are_neither_pooled_nor_compared(tmp_path, flags, field
     cells = report.cells(runs)
     assert (cells["seeds"].tolist(), cells["experiment"].nunique()) == ([2, 2, 2], 2)
     assert report.verdicts(runs)[["verdict", "seeds"]].to_numpy().tolist() == [["no verdict", 0]]
+    assert report.compare(runs)[["verdict", "seeds"]].to_numpy().tolist() == [["no verdict", 0]]
 
 
 def test_no_claim_without_annealing_or_between_unlike_optimizers(tmp_path):
@@ -85,7 +88,15 @@ def test_no_claim_without_annealing_or_between_unlike_optimizers(tmp_path):
     write_sweep(tmp_path / "a", seeds("fixed", 0.2, **constant) + seeds("decoupled", 0.2, **constant))
     write_sweep(tmp_path / "b", seeds("fixed", 0.2, optimizer__betas=[0.5, 0.9]) + seeds("decoupled", 0.2))
     write_sweep(tmp_path / "c", seeds("fixed", 0.2) + seeds("decoupled", 0.2), epochs=1)
+    others = [
+        {"optimizer__cautious_decay": True},
+        {"decay_schedule__final": 0.4},
+        {"model__network": "my.net"},
+    ]
+    for at, flags in enumerate(others):
+        write_sweep(tmp_path / f"d{at}", seeds("fixed", 0.2, **flags) + seeds("decoupled", 0.2))
     assert verdicts(tmp_path).empty
+    assert len(report.compare(wdd.load_runs(tmp_path))) == 6
 
 
 @pytest.mark.parametrize(("error", "verdict"), [(0.025, "inconclusive"), (None, "no verdict")])
@@ -107,7 +118,7 @@ def test_a_tie_of_best_settings_without_decay_says_so(tmp_path):
         for run in seeds(decay, 0.2, weight_decay=0) + seeds(decay, 0.3, weight_decay=1.0)
     ]
     notes = verdicts(write_sweep(tmp_path, runs)).set_index("scope")["notes"]
-    assert notes["each at its best"] == "decay is negligible at the best setting of both"
+    assert notes["each at its best"].endswith("decay is negligible at the best setting of both")
 
 
 def test_a_repeated_run_is_not_a_second_seed(tmp_path):
@@ -116,6 +127,9 @@ def test_a_repeated_run_is_not_a_second_seed(tmp_path):
         write_run(tmp_path / f"b{version}", settings(weight_decay=0.1 * 3 / 3), 0.2)
     (row,) = verdicts(tmp_path).to_dict("records")
     assert (row["verdict"], row["seeds"], row["difference"]) == ("no verdict", 1, pytest.approx(0.1))
+    assert "4 runs (a1, …). Repeats differ in test error by up to 0.2 points" in report.conclusions(
+        wdd.load_runs(tmp_path)
+    )
 
 
 @pytest.mark.parametrize(
@@ -168,7 +182,7 @@ def test_validation_error_chooses_and_test_error_scores(tmp_path):
 
 
 def test_the_lowest_error_is_an_option(tmp_path):
-    write_run(tmp_path / "run", settings(), 0.3, lowest_test_error=0.25)
+    write_run(tmp_path / "run", settings(), 0.3, lowest_test_metric=0.25)
     runs = wdd.load_runs(tmp_path)
     assert [report.cells(runs)["error"][0], report.cells(runs, metric="lowest")["error"][0]] == [0.3, 0.25]
     with pytest.raises(InputError, match="final, lowest"):

@@ -28,6 +28,7 @@ def test_summary_has_a_row_a_run_with_flags_and_results(logs):
     }
     assert summary["status"].tolist() == ["finished", "finished", "diverged"]
     assert summary["final_test_error"].tolist() == pytest.approx([0.5, 0.25, math.nan], nan_ok=True)
+    assert summary.groupby("study")["final_test_metric"].mean().tolist() == [0.5, math.inf]
     assert summary["optimizer.momentum"].tolist() == pytest.approx([0.9, math.nan, math.nan], nan_ok=True)
     assert summary.loc["study/run0000", ["optimizer.betas.0", "optimizer.betas.1"]].tolist() == [0.9, 0.999]
     assert summary.groupby("optimizer.betas").size().to_dict() == {(0.9, 0.999): 3}
@@ -93,6 +94,8 @@ def test_bad_input_is_named(logs):
     (logs / "study/run0000/metrics.csv").write_text("epoch,lr\n0,fast\n")
     with pytest.raises(InputError, match=r"run0000/metrics\.csv is damaged"):
         _ = wdd.load_runs(logs).epochs
+
+
+def test_a_run_with_a_damaged_result_is_unfinished(logs):
     (logs / "study/run0000/result.json").write_text("{")
-    with pytest.raises(InputError, match=r"run0000/result\.json is damaged"):
-        wdd.load_runs(logs)
+    assert wdd.load_runs(logs).unfinished == ["study/run0000"]

@@ -1,155 +1,142 @@
-"""Sorting runs into experiments, methods and cells, so that only seeds are ever averaged."""
+"""Building experiments, methods and cells from runs, so that only seeds are ever averaged."""
 
-import json
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from wdd.config.flags import Flags
 from wdd.decay.rules import Rule
 from wdd.decay.settings import rule_of
+from wdd.decay.wording import count
 from wdd.errors import require
-from wdd.report.grid import DIVERGED_ERROR, LR, WEIGHT_DECAY, Cell, Experiment, Method, Run
-from wdd.report.wording import describe, one_line
+from wdd.report.entries import Ending, Entry, read_entries
+from wdd.report.grid import Cell, Experiment, Method, Run
+from wdd.report.metric import Metric
+from wdd.report.names import name_methods
+from wdd.report.sorting import DATA, Comparable, comparable_sets, differences, find_axes, group, key
+from wdd.report.wording import describe, listed, one_line
 from wdd.runs.tables import Runs
 
-METRICS = {
-    "final": "final test error",
-    "lowest": "lowest test error (epoch selected on the test set)",
-}
-_SEED = "seed_everything"
 _POWER_RULE = ("wdd.PowerRule", "wdd.decay.rules.PowerRule")
-# More data or more steps make another experiment, not a better-tuned one.
-_NEVER_AXES = ("optimizer.decay.", "data.train_size", "data.test_size", "data.val_size", "trainer.max_")
-
-_Item = TypeVar("_Item")
+_DIGEST_SHOWN = 16
 
 
-@dataclass(frozen=True)
-class _Entry:
-    """A run that has ended or, with `run` None, is planned."""
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    """What the user asks of a report.
 
-    study: str
-    name: str
-    seed: int
-    settings: Flags
-    data: Flags
-    run: Run | None
+    Attributes:
+        method: The one method to compare with the baseline, in place of all.
+        labels: Titles to show in place of methods' names.
+    """
 
-
-def find_experiments(runs: Runs, metric: str = "final") -> list[Experiment]:
-    """The experiments among `runs`, those with the most runs first."""
-    require(metric in METRICS, f"metric must be one of {', '.join(METRICS)}, not {metric!r}")
-    flags = runs.flags
-    ended = [_entry(row, flags, metric) for row in runs.summary.to_dict("records")]
-    planned = {row["run"]: _entry(row, flags, None) for row in runs.planned.to_dict("records")}
-    done = set(runs.summary["run"])
-    experiments = []
-    for study, entries in _group(ended, lambda entry: entry.study).items():
-        plan = {folder: entry for folder, entry in planned.items() if entry.study == study}
-        pending = [entry for folder, entry in plan.items() if folder not in done]
-        title = {"": "plain fits", ".": runs.root.resolve().name}.get(study, study)
-        experiments += _split(one_line(title), entries, pending, _axes(entries, list(plan.values())))
-    return sorted(experiments, key=lambda experiment: -len(experiment.runs))
+    metric: str = "final"
+    margin: float | None = None
+    baseline: str | None = None
+    method: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
 
 
-def _entry(row: dict[Any, Any], flags: list[str], metric: str | None) -> _Entry:
-    row = {key: value for key, value in row.items() if value is not None and value == value}  # nor NaN
-    # A list of numbers has a column for each element. 1 and 1.0 are one setting, as are rounded twins.
-    settings = {
-        flag: float(f"{value:.12g}") if type(value) in (int, float) else value
-        for flag in flags
-        if flag != _SEED and (value := row.get(flag)) is not None and not isinstance(value, tuple)
-    }
-    run, data = None, {}
-    if metric:
-        error = row.get(f"{metric}_test_error", math.nan)
-        diverged = row["status"] == "diverged" or math.isnan(error)
-        val_error = row.get("final_val_error")
-        if diverged:
-            error = val_error = DIVERGED_ERROR
-        run = Run(row["run"], diverged, error, val_error, row.get("decay_kept"))
-        data = {"fingerprint": row["data_fingerprint"], "trainer.precision": row["precision"]}
-    return _Entry(row["study"], one_line(row["name"]), int(row.get(_SEED, 0)), settings, data, run)
-
-
-def _axes(ended: list[_Entry], planned: list[_Entry]) -> list[str]:
-    """lr, λ, and the numbers that vary under one name: any in a sweep's plan, otherwise the optimizer's."""
-    varied = _varied_numbers(planned) | {flag for flag in _varied_numbers(ended) if _is_optimizers(flag)}
-    return [
-        LR,
-        WEIGHT_DECAY,
-        *sorted(f for f in varied - {LR, WEIGHT_DECAY} if not f.startswith(_NEVER_AXES)),
-    ]
-
-
-def _varied_numbers(entries: list[_Entry]) -> set[str]:
-    values = defaultdict(set)
-    for entry in entries:
-        for flag, value in entry.settings.items():
-            if isinstance(value, float):
-                values[entry.name, flag].add(value)
-    return {flag for (_, flag), seen in values.items() if len(seen) > 1}
-
-
-def _is_optimizers(flag: str) -> bool:
-    return flag.partition(".")[0] == "optimizer"
-
-
-def _point(entry: _Entry, axes: list[str]) -> dict[str, float]:
-    return {flag: value for flag in axes if isinstance(value := entry.settings.get(flag), float)}
-
-
-def _fixed(entry: _Entry, axes: list[str], *, optimizers: bool) -> Flags:
-    """The optimizer's settings, or all the others, that are no axis."""
-    point = _point(entry, axes)
-    return {f: v for f, v in entry.settings.items() if f not in point and _is_optimizers(f) == optimizers}
-
-
-def _split(title: str, ended: list[_Entry], pending: list[_Entry], axes: list[str]) -> list[Experiment]:
-    """One experiment for each recipe, data set and precision of a study."""
-
-    def recipe(entry: _Entry) -> Flags:
-        return _fixed(entry, axes, optimizers=False)
-
-    awaited = _group(pending, lambda entry: _key(recipe(entry)))
-    groups = list(_group(ended, lambda entry: _key(recipe(entry) | entry.data)).values())
-    recipes = [recipe(entries[0]) | entries[0].data for entries in groups]
-    experiments = []
-    for entries, shared, own in zip(groups, recipes, _differences(recipes), strict=True):
-        methods = _methods(entries + awaited.get(_key(recipe(entries[0])), []), axes)
-        counted = sum(len(cell.runs) for method in methods for cell in method.cells)
-        own_title = f"{title} ({describe(own)})" if own else title
-        experiments.append(Experiment(own_title, shared, methods, repeats=len(entries) - counted))
+def find_experiments(runs: Runs, question: Question) -> list[Experiment]:
+    """The experiments among `runs`: the largest first, but a sweep's latest launch before earlier ones."""
+    found = []
+    for study, entries in group(read_entries(runs, question.metric), lambda entry: entry.study).items():
+        name = one_line({"": "plain fits", ".": runs.root.resolve().name}.get(study, study))
+        axes = find_axes(entries)
+        sets = list(comparable_sets(entries, axes))
+        for comparable, apart in zip(sets, _what_sets_apart(sets), strict=True):
+            experiment = _experiment(name, apart, comparable.entries, axes, question)
+            latest = sum(entry.planned or not study for entry in comparable.entries if entry.ending)
+            found.append(((-latest, -len(experiment.runs)), experiment))
+    experiments = [experiment for _, experiment in sorted(found, key=lambda pair: pair[0])]
+    for name in filter(None, (question.baseline, question.method, *question.labels)):
+        labels = dict.fromkeys(method.label for each in experiments for method in each.methods)
+        require(
+            any(experiment.called(name) for experiment in experiments),
+            f"no method is called {name!r}; choose from {', '.join(labels)}",
+        )
     return experiments
 
 
-def _methods(entries: list[_Entry], axes: list[str]) -> list[Method]:
-    groups = list(_group(entries, lambda entry: _key(_fixed(entry, axes, optimizers=True))).values())
-    methods = []
-    for members in groups:
-        settings = _fixed(members[0], axes, optimizers=True)
-        names = sorted({entry.name for entry in members})
-        label = " / ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} other names"
-        methods.append(Method(label, settings, _rule(settings), _cells(members, axes)))
-    for label, namesakes in _group(methods, lambda method: method.label).items():
-        for method, own in zip(namesakes, _differences([m.settings for m in namesakes]), strict=True):
-            method.label = f"{label} ({describe(own)})" if own else label
-    return sorted(methods, key=lambda method: method.label)
+def _what_sets_apart(sets: list[Comparable]) -> Iterator[str]:
+    """For each set of a study, the conditions, data and code in which it differs from the others."""
+    facts = []
+    for comparable in sets:
+        ending = next(entry.ending for entry in comparable.entries if entry.ending)
+        origin = {name: version[:_DIGEST_SHOWN] for name, version in comparable.origin.items()}
+        if DATA in origin:
+            origin[DATA] = f"{ending.source} {origin[DATA][:8]}"
+        facts.append(comparable.conditions | origin)
+    return map(describe, differences(facts))
 
 
-def _cells(entries: list[_Entry], axes: list[str]) -> list[Cell]:
+def _experiment(
+    study: str, apart: str, entries: list[Entry], axes: list[str], question: Question
+) -> Experiment:
+    endings = [entry.ending for entry in entries if entry.ending]
+    finished, metric = [ending for ending in endings if not ending.diverged], endings[0].metric
+    worst_score = metric.of_diverged(e.score for e in finished if math.isfinite(e.score))
+    guides = (value for ending in finished for value in (ending.ranking, ending.validation))
+    worst_guide = metric.ranking.of_diverged(filter(math.isfinite, guides))
+
+    def method_key(entry: Entry) -> str:
+        # A sweep's arms are its methods. A plain fit's name may be only a note, unless the user asks for it.
+        is_arm = entry.study or entry.name in (question.baseline, question.method)
+        return key([entry.name if is_arm else "", _split(entry, axes)[1]])
+
+    methods = [
+        _method(own, axes, metric, worst_score, worst_guide) for own in group(entries, method_key).values()
+    ]
+    name_methods(methods, question.labels)
+    best = min((method.best for method in methods), key=lambda cell: cell.rank)
+    lengths = {ending.length for ending in finished}
+    length = lengths.pop() if len(lengths) == 1 else count(len(endings), "run")
+    setup = f"{length} on {endings[0].source}"
+    clock = "step" if any(ending.counts_steps for ending in endings) else "epoch"
+    experiment = Experiment(
+        study, methods, metric.with_margin(question.margin, best.score), apart, setup, clock
+    )
+    experiment.notices = list(_notices(experiment, entries, worst_score))
+    return experiment
+
+
+def _split(entry: Entry, axes: list[str]) -> tuple[dict[str, float], Flags]:
+    """A run's place on the axes, and its other settings."""
+    point = {flag: value for flag in axes if isinstance(value := entry.settings.get(flag), float)}
+    return point, {flag: value for flag, value in entry.settings.items() if flag not in point}
+
+
+def _is_scored(ending: Ending) -> bool:
+    return ending.diverged or math.isfinite(ending.score)
+
+
+def _method(
+    entries: list[Entry], axes: list[str], metric: Metric, worst_score: float, worst_guide: float
+) -> Method:
+    finished = [entry.ending for entry in entries if entry.ending and not entry.ending.diverged]
+    has_validation = bool(finished) and all(math.isfinite(ending.validation) for ending in finished)
+
+    def run(folder: str, ending: Ending) -> Run:
+        if ending.diverged:
+            return Run(folder, True, worst_score, worst_guide)
+        return Run(
+            folder, False, ending.score, ending.validation if has_validation else ending.ranking, ending.kept
+        )
+
     cells = []
-    for point, members in sorted(_group(entries, lambda entry: tuple(_point(entry, axes).items())).items()):
+    for point, members in sorted(group(entries, lambda entry: tuple(_split(entry, axes)[0].items())).items()):
         cell = Cell(dict(point))
         for entry in sorted(members, key=lambda entry: entry.seed):
-            if entry.run:
-                cell.runs.setdefault(entry.seed, entry.run)  # a repeat is no second seed
-        cell.pending = {entry.seed for entry in members} - cell.runs.keys()
+            if entry.ending and _is_scored(entry.ending):
+                cell.runs.setdefault(entry.seed, run(entry.folder, entry.ending))  # a repeat is no new seed
+        cell.pending = {entry.seed for entry in members if not entry.ending} - cell.runs.keys()
         cells.append(cell)
-    return cells
+    settings = _split(entries[0], axes)[1]
+    ranking = metric.ranking
+    chosen_on = f"validation {ranking.tag.partition('/')[2]}" if has_validation else ranking.name
+    return Method(
+        sorted({entry.name for entry in entries}), settings, _rule(settings), cells, one_line(chosen_on)
+    )
 
 
 def _rule(settings: Flags) -> Rule | None:
@@ -158,19 +145,35 @@ def _rule(settings: Flags) -> Rule | None:
     return rule_of(settings) if decay.isidentifier() or decay in _POWER_RULE else None
 
 
-def _differences(settings: Sequence[Flags]) -> list[Flags]:
-    """Of each of `settings`, the flags on which they do not all agree."""
-    flags = {flag for each in settings for flag in each}
-    differing = {flag for flag in flags if len({_key(each.get(flag)) for each in settings}) > 1}
-    return [{flag: value for flag, value in each.items() if flag in differing} for each in settings]
+def _notices(experiment: Experiment, entries: list[Entry], worst_score: float) -> Iterator[str]:
+    metric, used = experiment.metric, {run.folder for run in experiment.runs}
+    endings = {entry.folder: entry.ending for entry in entries if entry.ending}
+    if experiment.pending:
+        yield f"Provisional: this study awaits {count(experiment.pending, 'run')}."
+    if metric.option == "lowest":
+        yield "Each run is scored at its best moment, which is selected on the test set."
+    if diverged := sum(run.diverged for run in experiment.runs):
+        worst = (
+            "100% error" if metric.is_error else f"{metric.value(worst_score)}, twice the worst finished run"
+        )
+        is_scored = metric.lower_is_better and diverged < len(used)
+        yield f"{count(diverged, 'run')} diverged{f', each scored as {worst}' * is_scored}."
+    if unscored := [folder for folder, ending in endings.items() if not _is_scored(ending)]:
+        yield f"Left out, for want of a finite {metric.name}: {_some(unscored)}."
+    if repeats := [folder for folder, ending in endings.items() if _is_scored(ending) and folder not in used]:
+        alike = group(entries, lambda entry: key([entry.settings, entry.seed])).values()
+        scores = ([entry.ending.score for entry in same if entry.ending] for same in alike)
+        spread = max((max(some) - min(some) for some in scores if some), default=0)
+        yield f"Left out, since a repeat of a run is no new seed: {_some(repeats)}."
+        if 0 < spread < math.inf:
+            yield f"Repeats differ in {metric.name} by up to {metric.amount(spread)}."
+    files = sorted({one_line(file) for ending in endings.values() for file in ending.code or ()})
+    if files and (unrecorded := [folder for folder, ending in endings.items() if ending.code is None]):
+        yield (
+            f"Format 1 has no record of code, so an edit to {listed(files)} would go unseen since "
+            f"{_some(unrecorded)}."
+        )
 
 
-def _key(value: Any) -> str:
-    return json.dumps(value, sort_keys=True)
-
-
-def _group(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> dict[Any, list[_Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
+def _some(folders: list[str]) -> str:
+    return f"{count(len(folders), 'run')} ({one_line(folders[0])}{', …' if folders[1:] else ''})"

@@ -1,4 +1,4 @@
-"""What the report compares: an experiment has methods, a method has cells, and a cell has a run a seed."""
+"""What the report compares: an experiment has methods, a method has cells, and a cell has a run per seed."""
 
 import math
 from collections.abc import Iterator
@@ -10,23 +10,29 @@ import numpy as np
 
 from wdd.config.flags import Flags
 from wdd.decay.rules import Rule
+from wdd.report.metric import Metric
 
 LR = "optimizer.lr"
 WEIGHT_DECAY = "optimizer.weight_decay"
-# Leaving a diverged run out would flatter its method, so it scores the worst error there is.
-DIVERGED_ERROR = 1.0
 NEGLIGIBLE_SHRINK = 0.01
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run that has ended. `error` is the test error that the report was asked for."""
+    """A run that has ended.
+
+    Attributes:
+        score: Its value of the report's metric.
+        guide: The value by which settings are chosen. It differs from `score` where there is a validation
+            split, or where a lower score is not a better one.
+        kept: The share of a weight that the decay which it applied would keep, if that is known.
+    """
 
     folder: str
     diverged: bool
-    error: float
-    val_error: float | None
-    kept: float | None
+    score: float
+    guide: float
+    kept: float | None = None
 
 
 @dataclass(eq=False)
@@ -38,23 +44,26 @@ class Cell:
     pending: set[int] = field(default_factory=set)
 
     @property
-    def errors(self) -> list[float]:
-        return [run.error for run in self.runs.values()]
+    def scores(self) -> list[float]:
+        return [run.score for run in self.runs.values()]
 
     @property
-    def error(self) -> float:
-        return fmean(self.errors) if self.runs else math.nan
+    def score(self) -> float:
+        return fmean(self.scores) if self.runs else math.nan
 
     @property
     def diverged(self) -> int:
         return sum(run.diverged for run in self.runs.values())
 
     @property
+    def rank(self) -> tuple[float, int]:
+        """A sort key that puts the best cell first."""
+        return fmean(run.guide for run in self.runs.values()) if self.runs else math.inf, self.diverged
+
+    @property
     def kept(self) -> float | None:
-        """The share of a weight that decay alone would keep over the run, where the rule has one."""
-        if self.point.get(WEIGHT_DECAY) == 0:
-            return 1.0
-        return next((run.kept for run in self.runs.values() if run.kept is not None), None)
+        known = [run.kept for run in self.runs.values() if run.kept is not None]
+        return fmean(known) if known else None
 
     @property
     def negligible(self) -> bool:
@@ -63,16 +72,29 @@ class Cell:
 
 @dataclass(eq=False)
 class Method:
-    """An optimizer and its decay rule. `settings` are those of its flags that are no axis."""
+    """One arm of a study, over all its settings and seeds.
 
-    label: str
+    Attributes:
+        names: Its runs' names. Plain fits of one method may have several.
+        settings: Its flags that are no axis.
+        rule: Its decay rule, unless that is a user's class.
+        chosen_on: What its runs' guides are, in words.
+        label: A unique name made from `names`, for CSV files and `--baseline`.
+        title: The name that readers see.
+    """
+
+    names: list[str]
     settings: Flags
     rule: Rule | None
     cells: list[Cell]
+    chosen_on: str = ""
+    label: str = ""
+    title: str = ""
 
     @property
-    def ended(self) -> list[Cell]:
-        return [cell for cell in self.cells if cell.runs]
+    def family(self) -> str:
+        """The optimizer's class name, with AdamW as Adam."""
+        return str(self.settings.get("optimizer")).rpartition(".")[2].replace("AdamW", "Adam")
 
     @cached_property
     def axes(self) -> list[str]:
@@ -81,31 +103,25 @@ class Method:
         return [flag for flag in flags if len({cell.point.get(flag) for cell in self.cells}) > 1]
 
     @cached_property
-    def has_validation(self) -> bool:
-        return all(run.val_error is not None for cell in self.cells for run in cell.runs.values())
-
-    def guide(self, run: Run) -> float:
-        """The error by which cells are chosen: on validation images, where there are some."""
-        return run.val_error if self.has_validation and run.val_error is not None else run.error
+    def constants(self) -> Flags:
+        """Every flag that is the same in all its runs."""
+        return self.settings | {f: v for f, v in self.cells[0].point.items() if f not in self.axes}
 
     @cached_property
     def best(self) -> Cell:
-        """The best cell on every seed, or any cell if no run has ended."""
-        return min(
-            self.ended, key=lambda cell: fmean(map(self.guide, cell.runs.values())), default=self.cells[0]
-        )
+        """The best cell on all seeds together, or any cell if no run has ended."""
+        return min(self.cells, key=lambda cell: cell.rank)
 
-    def along(self, *axes: str) -> list[Cell]:
-        """The cells that differ from the best one only on these axes, in their order."""
-        held = {flag: value for flag, value in self.best.point.items() if flag not in axes}
+    def along(self, *axes: str, through: Cell | None = None) -> list[Cell]:
+        """The cells that differ from one cell, by default the best, only on these axes."""
+        held = {flag: value for flag, value in (through or self.best).point.items() if flag not in axes}
         flags = {*held, *axes}
         return [c for c in self.cells if c.point.keys() == flags and held.items() <= c.point.items()]
 
-    def held(self, *axes: str) -> dict[str, float]:
+    def held(self, *axes: str, through: Cell | None = None) -> dict[str, float]:
         """Where `along` holds this method's other axes."""
-        return {
-            flag: value for flag, value in self.best.point.items() if flag in self.axes and flag not in axes
-        }
+        point = (through or self.best).point
+        return {flag: value for flag, value in point.items() if flag in self.axes and flag not in axes}
 
     def planes(self) -> Iterator["Plane"]:
         """The first axis (lr, if it varies) against each other one, where they form a grid."""
@@ -149,18 +165,32 @@ class Plane:
 
 @dataclass(eq=False)
 class Experiment:
-    """Runs that may be compared: one sweep (or the plain fits), one data set, one precision, one recipe.
+    """Methods that may be compared: those of one sweep (or the plain fits), on one task, data and code.
 
     Attributes:
-        recipe: What the runs share: the data, the precision, and every setting that is neither the
-            optimizer's nor an axis.
-        repeats: How many runs were left out as repeats of others.
+        study: The sweep's name.
+        methods: In the study's order.
+        apart: What sets it apart from the study's other experiments, if it has any.
+        setup: The runs' length and data, as in "8 epochs on digits".
+        clock: What its runs are counted in: "epoch" or "step".
+        notices: What a reader must know before trusting it.
     """
 
-    title: str
-    recipe: Flags
+    study: str
     methods: list[Method]
-    repeats: int
+    metric: Metric
+    apart: str = ""
+    setup: str = ""
+    clock: str = "epoch"
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"{self.study} ({self.apart})" if self.apart else self.study
+
+    @property
+    def margin(self) -> float:
+        return self.metric.margin
 
     @property
     def cells(self) -> list[Cell]:
@@ -174,12 +204,19 @@ class Experiment:
     def pending(self) -> int:
         return sum(len(cell.pending) for cell in self.cells)
 
-    @cached_property
-    def least_spread(self) -> float:
-        """The spread that rounding alone gives a difference of two errors.
+    def called(self, name: str) -> list[Method]:
+        """The method with this label, or else those with this name or title."""
+        labelled = [method for method in self.methods if name == method.label]
+        return labelled or [method for method in self.methods if name in (*method.names, method.title)]
 
-        Errors move by one test image at a time, so a few seeds can tie by chance. That is no evidence of
-        an interval of width 0. 0 and 1 are whole numbers of images too, which serves where all runs tie.
+    @cached_property
+    def spread_of_ties(self) -> float:
+        """The standard deviation that rounding alone gives a difference of two errors.
+
+        An error moves by one test example at a time, so a few seeds can tie by chance. The size of that move
+        is taken to be the smallest gap between any two errors, 0 and 1 included.
         """
-        gaps = np.diff(np.unique(np.round([0, 1, *(run.error for run in self.runs)], 6)))
+        if not self.metric.is_error:
+            return 0.0
+        gaps = np.diff(np.unique(np.round([0, 1, *(run.score for run in self.runs)], 6)))
         return float(gaps.min()) / math.sqrt(6)

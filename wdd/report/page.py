@@ -1,15 +1,17 @@
 """The self-contained HTML page."""
 
 from base64 import b64encode
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from wdd.decay.wording import count, share
+from wdd.decay.wording import count
 from wdd.report.analysis import Analysis
-from wdd.report.claims import CLAIMS
-from wdd.report.experiments import METRICS
-from wdd.report.wording import describe, percent, signed, span, symbol
+from wdd.report.answer import advice, answer, key_to_verdicts, not_ended
+from wdd.report.sorting import differences
+from wdd.report.tables import Table
+from wdd.report.wording import describe
 from wdd.runs.tables import Runs
 
 
@@ -26,16 +28,25 @@ class Exhibit(NamedTuple):
         return f"data:image/png;base64,{b64encode(self.png).decode()}"
 
 
-def render_page(
-    runs: Runs,
-    analyses: list[Analysis],
-    exhibits: list[list[Exhibit]],
-    *,
-    metric: str,
-    margin: float,
-    most_drawn: int,
-) -> str:
-    """The page, with each analysis followed by its exhibits."""
+@dataclass(frozen=True)
+class Section:
+    """One experiment's part of the page."""
+
+    analysis: Analysis
+    tables: list[Table]
+    exhibits: dict[str, Exhibit] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> list[tuple[str, str]]:
+        """The settings that every run has, and then each method's own."""
+        methods = self.analysis.experiment.methods
+        own = differences([method.constants for method in methods])
+        shared = {flag: value for flag, value in methods[0].constants.items() if flag not in own[0]}
+        names = [m.title if m.title == m.label else f"{m.title} ({m.label})" for m in methods]
+        return list(zip(["Every run", *names], map(describe, [shared, *own]), strict=True))
+
+
+def render_page(runs: Runs, sections: list[Section], most_drawn: int) -> str:
     environment = Environment(
         loader=PackageLoader("wdd.report", "."),
         autoescape=True,
@@ -43,23 +54,10 @@ def render_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {f.__name__: f for f in (count, describe, percent, share, signed, span, symbol)}
-    by_run = runs.summary.set_index("run")
-    sections = [
-        (
-            analysis,
-            shown,
-            by_run.loc[[run.folder for run in analysis.experiment.runs], ["data_source", "device"]],
-        )
-        for analysis, shown in zip(analyses, exhibits, strict=True)
-    ]
+    environment.filters |= {f.__name__: f for f in (advice, answer, count, key_to_verdicts)}
     return environment.get_template("page.html").render(
         title=runs.root.resolve().name,
-        ended=len(runs.summary),
-        awaited=len({*runs.planned["run"], *runs.unfinished} - {*runs.summary["run"]}),
+        not_ended=not_ended(runs, [section.analysis for section in sections]),
         sections=sections,
-        claims=CLAIMS,
-        error_name=METRICS[metric],
-        margin=f"{100 * margin:g}",
         most_drawn=most_drawn,
     )

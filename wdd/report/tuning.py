@@ -9,75 +9,95 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdd.report.grid import DIVERGED_ERROR, Cell, Method, Plane
+from wdd.report.grid import Cell, Plane
 from wdd.report.intervals import Estimate
 
 
 class Outcome(NamedTuple):
-    """What tuning gave on each seed, and the variance that comes of the seeds' sharing their choosers."""
+    """What tuning gave, measured in two ways that err in opposite directions.
 
-    values: np.ndarray
-    unseen: float
+    Attributes:
+        held_out: Each seed's result with settings chosen on other seeds, which may miss the best setting.
+        selected: The mean result with settings chosen on all seeds, which is flattered by their luck.
+    """
 
-    def estimate(self, limits: tuple[float, float]) -> Estimate:
-        return Estimate.of(self.values, limits, unseen=self.unseen)
+    held_out: np.ndarray
+    selected: float
+
+    def estimate(self) -> Estimate:
+        """The held-out mean, in an interval that is widened to allow for the selected one."""
+        return Estimate.of(self.held_out).widened(self._shift)
+
+    def minus(self, other: "Outcome", spread_of_ties: float) -> Estimate:
+        """The same for a difference, paired by seed."""
+        difference = Estimate.of(self.held_out - other.held_out, spread_of_ties)
+        return difference.widened(self._shift, -other._shift)
+
+    @property
+    def _shift(self) -> float:
+        return self.selected - float(self.held_out.mean())
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Some of a method's cells, on seeds that each of them has.
+    """Some of a method's cells, on seeds that each of them has. The arrays are (seed, cell).
 
     Attributes:
-        errors: Test errors, as (seed, cell).
-        guides: The errors that may guide each seed's choice of cell: those of other seeds.
+        values: The runs' scores.
+        diverged: Which runs diverged.
+        guides: For each seed, the mean guide of the seeds that choose its cell.
+        overall: The mean guide of all seeds, in every row.
     """
 
     cells: list[Cell]
-    errors: np.ndarray
+    values: np.ndarray
+    diverged: np.ndarray
     guides: np.ndarray
+    overall: np.ndarray
+
+    @classmethod
+    def of(cls, cells: list[Cell], seeds: list[int]) -> "Scores":
+        cells = [cell for cell in cells if cell.runs.keys() >= set(seeds)]
+        runs = [[cell.runs[seed] for cell in cells] for seed in seeds]
+        values, diverged, guides = (
+            np.array([[getattr(run, name) for run in row] for row in runs])
+            for name in ("score", "diverged", "guide")
+        )
+        # A cell at which every choosing seed diverged is never chosen, nor tuned from.
+        others = np.where(other_seeds(diverged) == 1, np.inf, other_seeds(guides))
+        overall = np.where(diverged.all(axis=0), np.inf, guides.mean(axis=0))
+        return cls(cells, values, diverged, others, np.broadcast_to(overall, guides.shape))
+
+    @property
+    def chosen(self) -> tuple[np.ndarray, np.ndarray]:
+        """An index of each seed's run at the cell that was chosen for it."""
+        return np.arange(len(self.values)), self.guides.argmin(axis=1)
 
     def at_best(self) -> np.ndarray:
-        """Each seed's error at the cell that other seeds chose for it."""
-        return self.errors[np.arange(len(self.errors)), self.guides.argmin(axis=1)]
+        return self.values[self.chosen]
 
-    def outcome(self, score: "Callable[[Scores], np.ndarray]" = at_best) -> Outcome:
-        """A score of each seed, with an allowance for choices that could as well have fallen otherwise.
-
-        On the cells' means, scores differ only by what was chosen. That variance counts once more for each
-        seed that a chooser guides, and is 0 if every seed gets the same choice.
-        """
-        seeds = len(self.errors)
-        on_means = score(replace(self, errors=np.tile(self.errors.mean(axis=0), (seeds, 1))))
-        return Outcome(score(self), _choosers(seeds) * float(on_means.var(ddof=1)) if seeds > 1 else 0.0)
+    def outcome(self, result: "Callable[[Scores], np.ndarray]" = at_best) -> Outcome:
+        """The outcome of a way to tune. By default that is a search of the whole grid."""
+        return Outcome(result(self), float(result(replace(self, guides=self.overall)).mean()))
 
 
-def _choosers(seeds: int) -> int:
-    return max(1, (seeds - 1) // 2)
-
-
-def other_seeds(errors: np.ndarray) -> np.ndarray:
-    """For each seed, the mean of the next ⌊(n − 1)/2⌋ in a ring. One seed has only itself.
+def other_seeds(guides: np.ndarray) -> np.ndarray:
+    """For each of n seeds, the mean over the ⌊(n − 1)/2⌋ seeds after it, wrapping round to the first.
 
     From three seeds on, no two seeds choose for each other. That leaves their luck uncorrelated, as a t
-    interval assumes. Choosing on all the other seeds does not, and its intervals are too narrow.
+    interval assumes; choosing on all the other seeds would make it too narrow. A lone seed gets its own.
 
     >>> other_seeds(np.array([0.0, 1, 2, 3, 4]))
     array([1.5, 2.5, 3.5, 2. , 0.5])
     """
-    choosers = _choosers(len(errors))
-    return np.mean([np.roll(errors, -ahead, axis=0) for ahead in range(1, choosers + 1)], axis=0)
+    choosers = max(1, (len(guides) - 1) // 2)
+    return np.mean([np.roll(guides, -ahead, axis=0) for ahead in range(1, choosers + 1)], axis=0)
 
 
-def paired_scores(*groups: tuple[Method, list[Cell]]) -> list[Scores]:
+def paired_scores(*groups: list[Cell]) -> list[Scores]:
     """Each group's scores on the same seeds, or nothing if the groups share no seed."""
-    seeds = _fullest_seeds([cells for _, cells in groups])
-    scores = []
-    for method, cells in groups if seeds else ():
-        complete = [cell for cell in cells if cell.runs.keys() >= set(seeds)]
-        errors = np.array([[cell.runs[seed].error for cell in complete] for seed in seeds])
-        guides = np.array([[method.guide(cell.runs[seed]) for cell in complete] for seed in seeds])
-        scores.append(Scores(complete, errors, other_seeds(guides)))
-    return scores
+    seeds = _fullest_seeds(groups)
+    return [Scores.of(cells, seeds) for cells in groups] if seeds else []
 
 
 def _fullest_seeds(groups: Sequence[list[Cell]]) -> list[int]:
@@ -95,7 +115,7 @@ def _fullest_seeds(groups: Sequence[list[Cell]]) -> list[int]:
 
 
 def one_at_a_time_loss(plane: Plane, scores: Scores) -> Outcome:
-    """For each seed, the error lost by tuning one axis and then the other, against searching the grid.
+    """For each seed, the score lost by tuning one axis and then the other, against searching the grid.
 
     It is the mean over both orders and every starting value, bar those at which every run diverged.
     """
@@ -103,18 +123,19 @@ def one_at_a_time_loss(plane: Plane, scores: Scores) -> Outcome:
 
 
 def _losses(plane: Plane, scores: Scores) -> np.ndarray:
-    errors = plane.spread(scores.cells, scores.errors)
-    guides = np.nan_to_num(plane.spread(scores.cells, scores.guides), nan=np.inf)
-    reached = [
-        np.concatenate([_row_then_column(error, guide), _row_then_column(error.T, guide.T)])
-        for error, guide in zip(errors, guides, strict=True)
-    ]
-    return np.array([ends.mean() if len(ends) else DIVERGED_ERROR for ends in reached]) - scores.at_best()
+    values = plane.spread(scores.cells, scores.values)
+    guides = np.nan_to_num(plane.spread(scores.cells, scores.guides), nan=np.inf, posinf=np.inf)
+    losses = []
+    for value, guide, best in zip(values, guides, scores.at_best(), strict=True):
+        ends = np.concatenate([_row_then_column(value, guide), _row_then_column(value.T, guide.T)])
+        losses.append(ends.mean() - best if len(ends) else 0.0)
+    return np.array(losses)
 
 
-def _row_then_column(errors: np.ndarray, guides: np.ndarray) -> np.ndarray:
-    columns = guides[guides.min(axis=1) < DIVERGED_ERROR].argmin(axis=1)
-    return errors[guides[:, columns].argmin(axis=0), columns]
+def _row_then_column(values: np.ndarray, guides: np.ndarray) -> np.ndarray:
+    """From each row: take its best column, then that column's best row, and return the score there."""
+    columns = guides[np.isfinite(guides).any(axis=1)].argmin(axis=1)
+    return values[guides[:, columns].argmin(axis=0), columns]
 
 
 def valley_slope(plane: Plane, scores: Scores, margin: float) -> tuple[Estimate, int]:
@@ -123,12 +144,12 @@ def valley_slope(plane: Plane, scores: Scores, margin: float) -> tuple[Estimate,
     An x counts only if the grid brackets its best y: both ends of the range are worse by the margin.
     Elsewhere the best y is noise, or the edge of the grid, and either would pass for a slope of 0.
     """
-    errors = plane.spread(scores.cells, scores.errors)
+    values = plane.spread(scores.cells, scores.values)
     ys = np.array(plane.ys)
     log_xs, best_log_ys = [], []
     for column, x in enumerate(plane.xs):
-        rows = (ys > 0) & ~np.isnan(errors[0, :, column])
-        curves = errors[:, rows, column]
+        rows = (ys > 0) & ~np.isnan(values[0, :, column])
+        curves = values[:, rows, column]
         mean = curves.mean(axis=0)
         if x > 0 and len(mean) > 2 and min(mean[0], mean[-1]) > mean.min() + margin:
             log_xs.append(math.log(x))
@@ -138,11 +159,11 @@ def valley_slope(plane: Plane, scores: Scores, margin: float) -> tuple[Estimate,
     return Estimate.of(np.polyfit(log_xs, best_log_ys, 1)[0]), len(log_xs)
 
 
-def _lowest_point(places: np.ndarray, errors: np.ndarray) -> float:
+def _lowest_point(places: np.ndarray, values: np.ndarray) -> float:
     """The vertex of the parabola through the lowest cell and its two neighbours."""
-    lowest = int(errors.argmin())
-    if lowest in (0, len(errors) - 1):
+    lowest = int(values.argmin())
+    if lowest in (0, len(values) - 1):
         return float(places[lowest])
     around = slice(lowest - 1, lowest + 2)
-    curvature, tilt, _ = np.polyfit(places[around] - places[lowest], errors[around], 2)
+    curvature, tilt, _ = np.polyfit(places[around] - places[lowest], values[around], 2)
     return float(places[lowest] - tilt / (2 * curvature))

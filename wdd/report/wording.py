@@ -1,11 +1,14 @@
-"""Numbers and settings as the page, the figures and the terminal show them."""
+"""Settings, lists and users' names as the page, the figures and the terminal show them."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from wdd.decay.wording import number
 
+MISSING = "–"
+_LONGEST_FILE_NAME = 28
 _SYMBOLS = {"optimizer.weight_decay": "λ", "optimizer.betas.0": "β₁", "optimizer.betas.1": "β₂"}
 
 
@@ -14,16 +17,38 @@ def symbol(flag: str) -> str:
     return _SYMBOLS.get(flag, flag.removeprefix("optimizer."))
 
 
+def setting(value: Any) -> str:
+    """A flag's value. A callback is shown as the call that builds it.
+
+    >>> setting([{"class_path": "my.Pruning", "init_args": {"share": 0.5}}]), setting(None)
+    ('Pruning(share = 0.5)', 'none')
+    """
+    if isinstance(value, list):
+        return ", ".join(map(setting, value))
+    if isinstance(value, dict) and "class_path" in value:
+        return f"{setting(value['class_path']).rpartition('.')[2]}({describe(value.get('init_args') or {})})"
+    if isinstance(value, float):
+        return number(value)
+    return "none" if value is None else one_line(value)
+
+
 def describe(settings: Mapping[str, Any]) -> str:
     """Settings in one line.
 
     >>> describe({"optimizer.lr": 0.001, "optimizer.weight_decay": 0.1, "schedule.shape": "step"})
     'lr = 0.001, λ = 0.1, schedule.shape = step'
     """
-    return ", ".join(
-        f"{symbol(flag)} = {number(value) if isinstance(value, float) else one_line(value)}"
-        for flag, value in settings.items()
-    )
+    return ", ".join(f"{one_line(symbol(flag))} = {setting(value)}" for flag, value in settings.items())
+
+
+def listed(items: Iterable[str]) -> str:
+    """A list in prose.
+
+    >>> listed(["a"]), listed(["a", "b", "c"])
+    ('a', 'a, b and c')
+    """
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def one_line(text: object) -> str:
@@ -31,17 +56,22 @@ def one_line(text: object) -> str:
     return "".join(character if character.isprintable() else " " for character in str(text))
 
 
-def percent(share: float | None) -> str:
-    """A share, or a dash where there is none."""
-    return "–" if share is None or math.isnan(share) else f"{share:.2%}".replace("-", "−")
+def signed(value: float, digits: str = ".2f") -> str:
+    """A difference. One that rounds to 0 has no sign.
+
+    >>> signed(0.5), signed(-0.5), signed(-0.001)
+    ('+0.50', '−0.50', '0.00')
+    """
+    if math.isnan(value):
+        return MISSING
+    size = format(abs(value), digits)
+    return size if float(size) == 0 else f"{'+' if value > 0 else '−'}{size}"
 
 
-def signed(value: float, scale: float = 100) -> str:
-    """A difference, by default in percentage points."""
-    return "–" if math.isnan(value) else f"{scale * value:+.2f}".replace("-", "−")
+def file_name(text: str) -> str:
+    """A short name that a shell, a URL and LaTeX all take as it is.
 
-
-def span(interval: tuple[float, float], scale: float = 100) -> str:
-    """An interval, by default in percentage points."""
-    low, high = interval
-    return "–" if math.isnan(low) else f"{signed(low, scale)} to {signed(high, scale)}"
+    >>> file_name("../My study (v1.2)")
+    'my_study_v1_2'
+    """
+    return re.sub(r"[^a-z0-9]+", "_", text.lower())[-_LONGEST_FILE_NAME:].strip("_") or "study"

@@ -1,5 +1,6 @@
 """Every run under a folder, as DataFrames."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -13,9 +14,11 @@ import pyarrow.csv
 
 from wdd.config.flags import Flags
 from wdd.errors import InputError, require
-from wdd.runs.folder import PLAN_FILE, Result, RunFolder, read_plan
+from wdd.runs.folder import PLAN_FILE, RESULT_FILE, Result, RunFolder, read_plan
 
 _NOT_FLAGS = {"run", "study", *(entry.name for entry in fields(Result))}
+_SCORES = ["final_test_metric", "lowest_test_metric", "final_test_loss"]
+_OTHER_NUMBERS = ["final_test_error", "lowest_test_error", "final_val_error", "diverged_step", "decay_kept"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,9 +28,10 @@ class Runs:
     Attributes:
         summary: A row for each run that has ended: `study` (its sweep's folder, or "" for a plain fit), the
             fields of result.json, and the settings by dotted flag. A repeated run has a row of its own, with
-            the same `identity`.
+            the same `identity`. A diverged run's `final_test_metric`, `lowest_test_metric` and
+            `final_test_loss` are infinite, so that it ranks last and no mean skips it.
         planned: A row for each run of each sweep's latest launch, ended or not: `study`, `name` and settings.
-        unfinished: The folders of runs that have started and not ended.
+        unfinished: The folders of runs that have started and not ended, or whose result is damaged.
     """
 
     root: Path
@@ -37,9 +41,17 @@ class Runs:
 
     @cached_property
     def epochs(self) -> pd.DataFrame:
-        """A row for each epoch of each run in `summary`: `epoch` (from 0), `step` and the logged tags."""
+        """A row for each epoch of each run in `summary`: `epoch` (from 0), `step` and the logged tags.
+
+        A run counted in steps has a row for each time that it was scored.
+        """
         tables = [_read_metrics(RunFolder(self.root / run).metrics, run) for run in self.summary["run"]]
         return pa.concat_tables(tables, promote_options="default").to_pandas()
+
+    @cached_property
+    def last_logged(self) -> dict[str, dict[str, float]]:
+        """The last value that each run logged, by tag and then by run. NaN where a run never logged it."""
+        return self.epochs.drop(columns=["epoch", "step"]).groupby("run").last().to_dict()
 
     @property
     def flags(self) -> list[str]:
@@ -58,7 +70,7 @@ def load_runs(path: str | PathLike[str]) -> Runs:
             result = dict(vars(run.read_result()))
             settings = _columns(result.pop("settings"))
             ended.append({"run": folder.as_posix(), "study": study, **result, **settings})
-        elif run.config.exists():
+        elif run.config.exists() or (run.path / RESULT_FILE).exists():
             unfinished.append(folder.as_posix())
         elif study == folder.as_posix():
             planned += [
@@ -67,10 +79,11 @@ def load_runs(path: str | PathLike[str]) -> Runs:
                 for entry in read_plan(root / folder)[1]
             ]
     require(ended, f"no run under {root} has ended: there is no result.json in it or its subfolders")
-    numbers = ["final_test_error", "lowest_test_error", "final_val_error", "diverged_step", "decay_kept"]
+    summary = pd.DataFrame(ended).astype(dict.fromkeys([*_SCORES, *_OTHER_NUMBERS], float))
+    summary.loc[summary["status"] == "diverged", _SCORES] = math.inf
     return Runs(
         root,
-        pd.DataFrame(ended).astype(dict.fromkeys(numbers, float)),
+        summary,
         pd.DataFrame(planned, columns=None if planned else ["run", "study", "name"]),
         unfinished,
     )

@@ -1,0 +1,223 @@
+"""Any method against a baseline, on any metric, from folders on disk."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import wdd
+from tests.report.synthetic import TEXT, arm, settings, write_run, write_sweep
+from wdd import report
+from wdd.errors import InputError
+
+BASE = np.array([0.2, 0.221, 0.187, 0.21])
+WORSE = BASE + np.array([0.05, 0.0504, 0.0497, 0.05])
+
+
+def study(path, *arms, **fields):
+    return wdd.load_runs(write_sweep(path, [run for runs in arms for run in runs], **fields))
+
+
+def rows(table, *columns):
+    return [tuple(row) for row in table[list(columns)].to_numpy().tolist()]
+
+
+@pytest.mark.parametrize(
+    ("flags", "differs"),
+    [
+        ({"schedule__shape": "constant"}, "schedule.shape is constant, not cosine"),
+        ({"decay": "my.Rule"}, "decay is my.Rule, not decoupled"),
+        ({"optimizer": "my.Lion", "optimizer__own": 1}, "optimizer is my.Lion, not wdd.Adam"),
+        ({"trainer__callbacks": [{"class_path": "my.Pruning"}]}, "trainer.callbacks is Pruning(), not none"),
+        ({"groups__head__lr_scale": 0.5}, "groups.head.lr_scale is 0.5, not none"),
+        ({"model__network": "my.net"}, "model.network is my.net, not none"),
+        ({"weight_decay": 3}, "λ is 3, not 0.1"),
+    ],
+)
+def test_an_arm_is_a_method_whatever_differs_and_gets_scipys_interval(tmp_path, flags, differs):
+    runs = study(tmp_path, arm("theirs", BASE), arm("mine", WORSE, {"code": {"my.py": "1"}}, **flags))
+    (row,) = report.compare(runs).itertuples()
+    assert (row.method, row.baseline, row.verdict, row.differs) == ("mine", "theirs", "different", differs)
+    assert (row.low, row.high) == pytest.approx(tuple(stats.ttest_rel(WORSE, BASE).confidence_interval()))
+    assert report.conclusions(runs) == "mine is worse than theirs (by 5 points of test error)."
+
+
+def test_the_baseline_is_the_first_arm_unless_one_is_named(tmp_path):
+    runs = study(tmp_path, arm("z", BASE), arm("a", WORSE, lr=0.1), arm("m", WORSE, lr=0.2))
+    assert rows(report.compare(runs), "method", "baseline") == [("a", "z"), ("m", "z")]
+    assert rows(report.compare(runs, baseline="m"), "method", "baseline") == [("z", "m"), ("a", "m")]
+    assert report.compare(runs, "z", "a")["difference"].tolist() == pytest.approx([np.mean(BASE - WORSE)])
+    assert report.conclusions(runs, baseline="a").startswith("z is better than a")
+
+
+def test_plain_fits_are_compared_by_name(tmp_path):
+    fits = arm("flat", WORSE, schedule__shape="constant") + arm("strong", WORSE, weight_decay=9)
+    for at, (flags, error, fields) in enumerate(fits + arm("usual", BASE)):
+        write_run(tmp_path / f"version_{at}", flags, error, **fields)
+    for name in ("flat", "strong"):
+        assert rows(report.compare(wdd.load_runs(tmp_path), name, "usual"), "verdict") == [("different",)]
+
+
+def test_a_grid_over_one_arm_makes_methods_and_over_every_arm_makes_experiments(tmp_path):
+    def gridded(name, scores, **flags):
+        return arm(name, scores, **flags) + arm(name, scores + 0.1, schedule__shape="constant", **flags)
+
+    assert rows(report.compare(study(tmp_path / "one", gridded("a", BASE))), "method", "baseline") == [
+        ("a (schedule.shape = constant)", "a (schedule.shape = cosine)")
+    ]
+    some = study(tmp_path / "some", arm("a", BASE), gridded("b", WORSE, lr=0.1))
+    assert report.compare(some)["difference"].tolist() == pytest.approx([0.05, 0.15], abs=1e-3)
+    every = study(tmp_path / "every", gridded("a", BASE), gridded("b", WORSE, lr=0.1))
+    assert rows(report.compare(every), "experiment", "method") == [
+        ("every (schedule.shape = cosine)", "b"),
+        ("every (schedule.shape = constant)", "b"),
+    ]
+
+
+def test_an_edited_arm_is_still_compared_and_an_earlier_launch_comes_last(tmp_path):
+    study(tmp_path, arm("a", BASE, trainer__max_epochs=1), arm("b", BASE, lr=0.1, trainer__max_epochs=1))
+    runs = study(tmp_path, arm("a", BASE[:3]), arm("b", WORSE[:3], lr=0.1))
+    assert rows(report.compare(runs), "seeds", "verdict") == [(3, "different"), (4, "equivalent")]
+
+
+def test_arms_on_different_data_are_not_compared(tmp_path):
+    other = {"data_fingerprint": "beef", "data_source": "mnist"}
+    runs = study(tmp_path, arm("a", BASE), arm("b", [*WORSE[:3], "pending"], other, lr=0.1))
+    assert report.compare(runs).empty
+    assert rows(report.cells(runs), "method", "seeds", "pending") == [("a", 4, 0), ("b", 3, 1)]
+    with pytest.raises(InputError, match=r"b cannot be compared with a.*data = mnist"):
+        report.compare(runs, "b", "a")
+
+
+def test_runs_from_before_an_edit_are_neither_pooled_nor_paired_with_later_ones(tmp_path):
+    study(tmp_path, arm("adamw", BASE), code={"net.py": "wide"})
+    later = [(flags, 0.9) for flags, *_ in arm("", BASE, decay="fixed")] + [(settings(seed=9), 0.9)]
+    runs = study(tmp_path, later, code={"net.py": "narrow"})
+    assert rows(report.compare(runs), "verdict", "seeds") == [("no verdict", 0)]
+    cells = report.cells(runs)
+    assert rows(cells, "method", "seeds") == [("adamw_fwd", 4), ("adamw", 1), ("adamw", 4)]
+    assert cells["experiment"].iloc[-1].endswith("(net.py = wide)")
+
+
+def test_a_fixed_and_a_faulty_rule_are_told_apart_and_each_meets_the_baseline(tmp_path):
+    versions = [
+        arm("mine", s, {"code": {"my.py": v}}, decay="my.Rule") for v, s in (("bug", WORSE), ("ok", BASE))
+    ]
+    for at, (flags, error, fields) in enumerate([*arm("adamw", BASE), *versions[0], *versions[1]]):
+        write_run(tmp_path / f"{at:02}", flags, error, **fields)
+    runs = wdd.load_runs(tmp_path)
+    assert rows(report.compare(runs, "mine", "adamw"), "experiment", "verdict", "seeds") == [
+        ("plain fits (my.py = bug)", "different", 4),
+        ("plain fits (my.py = ok)", "equivalent", 4),
+    ]
+    assert "repeat" not in report.conclusions(runs)
+
+
+def test_format_1_runs_join_new_ones_unless_their_mathematics_or_code_may_differ(tmp_path):
+    old, new = {"code": None}, {"code": {"net.py": "1"}}
+    runs = study(tmp_path / "same", arm("a", BASE, old), arm("b", WORSE, new, lr=0.1))
+    assert len(report.compare(runs)) == 1
+    assert "an edit to net.py would go unseen" in report.conclusions(runs)
+    changed = arm("b", WORSE, old, lr=0.1, format_1_mathematics=True)
+    runs = study(tmp_path / "changed", arm("a", BASE, old), changed, arm("c", BASE, lr=0.2))
+    assert rows(report.compare(runs), "experiment", "method") == [
+        ("changed (wdd's mathematics = format 1)", "b"),
+        ("changed (wdd's mathematics = current)", "c"),
+    ]
+    edited = arm("c", BASE, {"code": {"net.py": "2"}}, lr=0.2)
+    assert report.compare(
+        study(tmp_path / "two", arm("a", BASE, old), arm("b", BASE, new, lr=0.1), edited)
+    ).empty
+
+
+def test_a_loss_has_its_own_margin_and_units(tmp_path):
+    runs = study(tmp_path, arm("a", 1.7 + BASE), arm("b", 1.7 + WORSE, lr=0.1), **TEXT)
+    assert rows(report.compare(runs), "verdict", "margin", "metric") == [
+        ("different", 0.02, "final_test_loss")
+    ]
+    assert report.compare(runs, margin=0.5)["verdict"].tolist() == ["equivalent"]
+    assert report.conclusions(runs) == "b is worse than a (by 0.05 in test loss)."
+
+
+@pytest.mark.parametrize("finished", [-3.0, 0.0, 0.001, 1.0, 500.0])
+def test_a_diverged_run_ranks_below_every_finished_one(tmp_path, finished):
+    fields = {"metric": "error" if finished == 1 else "mse"}
+    runs = study(
+        tmp_path, arm("a", [None] * 2), arm("a", [finished] * 2, lr=0.1), arm("b", [None] * 2, lr=1), **fields
+    )
+    assert rows(report.best_settings(runs), "method", "optimizer.lr") == [("a", 0.1)]
+    if finished != 1:  # an error cannot be worse than 100%
+        assert "b is worse than a (b diverged in 2 of 2 runs)" in report.conclusions(runs)
+
+
+def test_a_logged_loss_picks_the_best_setting_and_any_other_tag_is_read_at_the_tasks_best(tmp_path):
+    def cell(name, errors, loss, norm, lr):
+        return arm(name, errors, {"logged": {"test/loss": loss, "grad_norm/loss": norm}}, lr=lr)
+
+    runs = study(
+        tmp_path, cell("a", BASE, 1, 10, 0.1), cell("b", BASE, 3, 30, 0.2), cell("b", WORSE, 2, 5, 0.3)
+    )
+    assert report.compare(runs, metric="test/loss")["difference"].tolist() == [1]
+    assert report.compare(runs, metric="grad_norm/loss")["difference"].tolist() == [20]
+    assert "b is higher than a (by 20 in grad_norm/loss)" in report.conclusions(runs, metric="grad_norm/loss")
+
+
+def test_a_run_that_lacks_the_tag_is_left_out_and_has_not_diverged(tmp_path):
+    runs = study(tmp_path, arm("a", BASE, {"logged": {"val/loss": 1}}), arm("b", BASE, lr=0.1))
+    assert rows(report.cells(runs, metric="val/loss"), "seeds", "diverged") == [(4, 0), (0, 0)]
+    assert "for want of a finite val loss: 4 runs" in report.conclusions(runs, metric="val/loss")
+
+
+def test_the_share_kept_is_what_the_runs_applied(tmp_path):
+    runs = [
+        (settings(weight_decay=0, seed=s), 0.2, {"decay_kept": kept}) for s, kept in enumerate([0.1, 0.2])
+    ]
+    assert rows(report.cells(study(tmp_path, runs)), "decay_kept", "negligible") == [
+        (pytest.approx(0.15), False)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("weak", "strong", "opening", "status"),
+    [
+        (
+            0,
+            0.3,
+            "is worse than AdamW at λ = 30 (by 30 points of test error), and no different at λ = 0.1",
+            "holds only for weak decay",
+        ),
+        (0, 0, "is no different from AdamW at λ = 0.1 and 30", "holds"),
+        (
+            -0.1,
+            -0.05,
+            "is better than AdamW at λ = 0.1 and 30 (by up to 10 points of test error)",
+            "does not hold",
+        ),
+        (0.3, 0, "is worse than AdamW at λ = 0.1 (by 30 points", "holds only at some settings"),
+        (
+            0.01,
+            0.3,
+            "is worse than AdamW at λ = 30 (by 30 points of test error), and undecided",
+            "fails for strong decay",
+        ),
+    ],
+)
+def test_the_opening_says_whether_the_first_claim_holds(tmp_path, weak, strong, opening, status):
+    arms = [
+        arm("adamw", BASE, weight_decay=wd)
+        + arm("adamw_fwd", WORSE - 0.05 + gap, decay="fixed", weight_decay=wd)
+        for wd, gap in {0.1: weak, 30: strong}.items()
+    ]
+    first = report.conclusions(study(tmp_path, *arms)).partition("\n")[0]
+    assert first.startswith(f"Fixed decay {opening}")
+    assert first.endswith(
+        f"100 epochs on cifar10, the paper's first claim, that the two perform alike, {status}."
+    )
+
+
+def test_an_open_question_says_how_to_close_it(tmp_path):
+    noisy = BASE + np.array([0.01, -0.01, 0.012, -0.008])
+    runs = study(tmp_path, arm("a", BASE), arm("a", WORSE, lr=0.1), arm("b", WORSE), arm("b", noisy, lr=0.1))
+    text = report.conclusions(runs)
+    assert f"about {report.compare(runs)['seeds_needed'][0]} seeds would decide" in text
+    assert "The best lr was the lowest tried for a (0.001): try a lower lr." in text
+    assert "The best lr was the highest tried for b (0.1): try a higher lr." in text

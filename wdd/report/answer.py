@@ -1,0 +1,187 @@
+"""The sentences that a report opens with."""
+
+from collections.abc import Iterator
+
+from wdd.decay.wording import count
+from wdd.report.analysis import Analysis
+from wdd.report.claims import Claim
+from wdd.report.comparison import MOST_SEEDS, Comparison, Gap
+from wdd.report.grid import Experiment
+from wdd.report.sorting import group
+from wdd.report.wording import describe, listed, setting, symbol
+from wdd.runs.tables import Runs
+
+_ORDINALS = {1: "first", 2: "second", 3: "third"}
+_MOST_LISTED = 3
+
+
+def answer(analysis: Analysis) -> list[str]:
+    """A short paragraph for each leading comparison, with the claims that it bears on."""
+    claims, paragraphs = list(analysis.claims), []
+    opening = f"In this study of {analysis.experiment.setup}, the"
+    for lead in analysis.leads:
+        own = [claim for claim in claims if claim.comparison.methods == lead.methods]
+        sentences = _sentences(lead, by_setting_first=any(claim.number == 1 for claim in own))
+        for claim in own:
+            sentences.append(_claim(opening, claim, "the two"))
+            claims.remove(claim)
+            opening = "The"
+        paragraphs.append(" ".join(sentences))
+    for claim in claims[:_MOST_LISTED]:
+        paragraphs.append(_claim(opening, claim))
+        opening = "The"
+    shown = {method for lead in analysis.leads for method in lead.methods}
+    if analysis.leads and (others := len(analysis.experiment.methods) - len(shown)):
+        paragraphs.append(f"The tables have {count(others, 'more method')}.")
+    return paragraphs or [_lone_method(analysis)]
+
+
+def advice(analysis: Analysis) -> Iterator[str]:
+    """Which way to extend the grid, where a leading method's best setting is at its edge."""
+    shown = {method for lead in analysis.leads for method in lead.methods} or set(analysis.experiment.methods)
+    edges = group(
+        ((best, flag) for best in analysis.best if best.method in shown for flag in best.edges),
+        lambda edge: (edge[1], edge[0].edges[edge[1]], edge[0].next_try(edge[1])),
+    )
+    for (flag, end, next_try), found in edges.items():
+        methods = listed(
+            f"{best.method.title} ({setting(best.method.best.point[flag])})" for best, _ in found
+        )
+        yield f"The best {symbol(flag)} was the {end} tried for {methods}: {next_try}."
+
+
+def as_text(analysis: Analysis, titled: bool) -> list[str]:
+    """The answer, the notices and the advice, as paragraphs."""
+    experiment = analysis.experiment
+    remarks = " ".join([*experiment.notices, *advice(analysis)])
+    return list(filter(None, [f"== {experiment.title}" * titled, *answer(analysis), remarks]))
+
+
+def not_ended(runs: Runs, analyses: list[Analysis]) -> str:
+    """A notice of the runs that have no result, unless the experiments already say that they await them."""
+    awaited = len({*runs.planned["run"], *runs.unfinished} - {*runs.summary["run"]})
+    is_said = awaited <= sum(analysis.experiment.pending for analysis in analyses)
+    return "" if is_said else f"Not ended, and left out: {count(awaited, 'run')}."
+
+
+def key_to_verdicts(experiment: Experiment) -> str:
+    metric = experiment.metric
+    return (
+        f"“No different” means within {_of_metric(experiment, experiment.margin)}, and "
+        f"{'“better” or “worse”' if metric.lower_is_better else '“lower” or “higher”'} means beyond that, "
+        "with 95% confidence."
+    )
+
+
+def _of_metric(experiment: Experiment, difference: float) -> str:
+    metric = experiment.metric
+    return f"{metric.amount(difference)} {'of' if metric.is_error else 'in'} {metric.name}"
+
+
+def _sentences(comparison: Comparison, by_setting_first: bool) -> list[str]:
+    method, baseline, at_best = comparison.method.title, comparison.baseline.title, comparison.at_best
+    parts = [gap for gap in comparison.by_setting if gap.verdict != "no verdict"]
+    if not comparison.is_tuned:
+        return [f"{method} {_verdict(at_best)}."]
+    tuned = f"With each at its best, {method} {_verdict(at_best)}."
+    if by_setting_first and any(gap.verdict != "inconclusive" for gap in parts):
+        first = f"{method} is {_by_setting(parts, baseline)}."
+        # Where the best settings tell the same story as one of these, a second sentence adds nothing.
+        return [first] if at_best.reading in {gap.reading for gap in parts} else [first, tuned]
+    if contrary := comparison.contrary:
+        return [tuned, f"At equal settings it is {_by_setting(contrary, baseline)}."]
+    return [tuned]
+
+
+def _verdict(gap: Gap) -> str:
+    """What follows the method's name in a sentence on one gap."""
+    baseline, seeds = gap.baseline.title, gap.difference.seeds
+    if gap.verdict == "equivalent":
+        return f"is no different from {baseline} in {gap.experiment.metric.name}"
+    if gap.verdict == "different":
+        return f"is {gap.direction} than {baseline} ({_size(gap)})"
+    if gap.verdict == "no verdict":
+        if seeds == 1 and not any(gap.diverged):
+            return f"cannot be judged against {baseline} on one seed ({_lean(gap)}): run at least three"
+        return f"cannot be judged against {baseline}: {_divergence(gap) or gap.remarks[0]}"
+    if gap.has_clear_sign and not any(gap.diverged):
+        doubt = f"but perhaps by too little to matter: {_outlook([gap])}"
+        return f"is {gap.direction} than {baseline} ({_size(gap)}), {doubt}"
+    return f"cannot yet be told from {baseline} ({_divergence(gap) or _lean(gap)}): {_outlook([gap])}"
+
+
+def _by_setting(parts: list[Gap], baseline: str) -> str:
+    """As in "worse than AdamW at λ = 30 (by 5 points of test error), and no different at λ = 0.1"."""
+    by_reading = group(
+        parts, lambda gap: (gap.reading, gap.verdict == "different" and any(gap.diverged))
+    ).values()
+    order = ["different", "equivalent", "inconclusive"]
+    clauses: list[str] = []
+    for gaps in sorted(by_reading, key=lambda gaps: order.index(gaps[0].verdict)):
+        verdict, largest = gaps[0].verdict, max(gaps, key=lambda gap: gap.weight)
+        against = "" if clauses else f" {'than' if verdict == 'different' else 'from'} {baseline}"
+        detail = {
+            "different": f" ({_size(largest, 'up to ' if gaps[1:] else '')})",
+            "inconclusive": f" ({_outlook(gaps)})",
+        }.get(verdict, "")
+        clauses.append(f"{largest.reading}{against} {_places(gaps)}{detail}")
+    return ", and ".join(filter(None, [", ".join(clauses[:-1]), clauses[-1]]))
+
+
+def _places(gaps: list[Gap]) -> str:
+    axes = gaps[0].method.axes
+    if len(gaps) == 1:
+        return gaps[0].scope
+    if len(axes) != 1 or len(gaps) > _MOST_LISTED:
+        return f"at {len(gaps)} settings"
+    values = (setting(gap.cells[0].point.get(axes[0])) for gap in gaps if gap.cells)
+    return f"at {symbol(axes[0])} = {listed(values)}"
+
+
+def _size(gap: Gap, at_most: str = "") -> str:
+    """How large a gap is. Diverged runs have made-up scores, so they are counted in its place."""
+    return _divergence(gap) or f"by {at_most}{_of_metric(gap.experiment, gap.difference.mean)}"
+
+
+def _lean(gap: Gap) -> str:
+    if abs(gap.difference.mean) < gap.experiment.margin / 100:
+        return f"level so far in {gap.experiment.metric.name}"
+    return f"so far {gap.direction} {_size(gap)}"
+
+
+def _divergence(gap: Gap) -> str:
+    sides = zip((gap.method, gap.baseline), gap.diverged, strict=True)
+    return "; ".join(
+        f"{side.title} diverged in {lost} of {count(gap.difference.seeds, 'run')}"
+        for side, lost in sides
+        if lost
+    )
+
+
+def _outlook(gaps: list[Gap]) -> str:
+    if needed := [seeds for gap in gaps if (seeds := gap.seeds_needed)]:
+        return f"about {max(needed)} seeds would decide{'' if len(needed) == len(gaps) else ' some'}"
+    return f"even {MOST_SEEDS} seeds may not decide"
+
+
+def _claim(opening: str, claim: Claim, both: str = "") -> str:
+    sentence = (
+        f"{opening} paper's {_ORDINALS[claim.number]} claim, that {claim.statement(both)}, {claim.status}"
+    )
+    if claim.number == 3 and claim.status == "is undecided" and claim.overall.verdict == "inconclusive":
+        return f"{sentence}: {_outlook([claim.overall])}."
+    return f"{sentence}."
+
+
+def _lone_method(analysis: Analysis) -> str:
+    method, *others = analysis.experiment.methods
+    if others:
+        return "The baseline has no runs in this experiment, so nothing is compared."
+    metric, cell = analysis.experiment.metric, method.best
+    alone = f"{method.title} is the only method here, so nothing is compared."
+    if not analysis.best or cell.diverged:
+        return alone
+    where = f" at its best setting, {describe(method.held())}," if method.axes else ""
+    return (
+        f"{alone} Its {metric.name}{where} is {metric.value(cell.score)} on {count(len(cell.runs), 'seed')}."
+    )

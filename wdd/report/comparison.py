@@ -1,0 +1,259 @@
+"""Comparing one method with another, paired by seed: each at its best, and setting by setting."""
+
+import math
+from bisect import bisect
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from wdd.decay.rules import Step
+from wdd.decay.wording import count
+from wdd.report.grid import LR, WEIGHT_DECAY, Cell, Experiment, Method, Plane
+from wdd.report.intervals import Estimate, Verdict, read_against
+from wdd.report.sorting import differences
+from wdd.report.tuning import Scores, one_at_a_time_loss, paired_scores
+from wdd.report.wording import describe, one_line, setting, symbol
+
+NEGLIGIBLE = "decay is negligible"
+MOST_SEEDS = 200
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A difference paired by seed, `method` minus `baseline`, and its verdict.
+
+    Attributes:
+        scope: What was compared, as in "each at its best".
+        values: The mean of each side.
+        diverged: How many of the runs that were scored diverged, on each side.
+        cells: The two cells, where it compares one setting.
+        comparisons: How many intervals must hold together, this one included.
+    """
+
+    experiment: Experiment
+    method: Method
+    baseline: Method
+    scope: str
+    difference: Estimate
+    values: tuple[float, float] = (math.nan, math.nan)
+    diverged: tuple[int, int] = (0, 0)
+    cells: tuple[Cell, Cell] | None = None
+    comparisons: int = 1
+    remarks: tuple[str, ...] = ()
+    may_be_equivalent: bool = True
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.difference.interval(self.comparisons)
+
+    @property
+    def verdict(self) -> Verdict:
+        verdict = read_against(self.interval, self.experiment.margin)
+        return "inconclusive" if verdict == "equivalent" and not self.may_be_equivalent else verdict
+
+    @property
+    def direction(self) -> str:
+        """How the method's mean stands to the baseline's."""
+        words = ("better", "worse") if self.experiment.metric.lower_is_better else ("lower", "higher")
+        return words[self.difference.mean > 0]
+
+    @property
+    def reading(self) -> str:
+        """The verdict in plain words: the method is … than the baseline."""
+        words = {"different": self.direction, "equivalent": "no different", "inconclusive": "undecided"}
+        return words.get(self.verdict, self.verdict)
+
+    @property
+    def has_clear_sign(self) -> bool:
+        low, high = self.interval
+        return low > 0 or high < 0
+
+    @cached_property
+    def seeds_needed(self) -> int | None:
+        """The seeds in all that would settle an inconclusive verdict, if the gap and its spread stayed."""
+
+        def decides(seeds: int) -> bool:
+            return replace(self, difference=self.difference.with_seeds(seeds)).verdict != "inconclusive"
+
+        if self.verdict != "inconclusive" or not decides(MOST_SEEDS):
+            return None
+        return bisect(range(MOST_SEEDS), False, lo=self.difference.seeds, key=decides)
+
+    @property
+    def weight(self) -> tuple[int, bool, float]:
+        """A sort key under which the gap that tells most comes last."""
+        rank = ["no verdict", "equivalent", "inconclusive", "different"].index(self.verdict)
+        return rank, not any(self.diverged), abs(self.difference.mean) if rank else 0
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader needs beside the verdict."""
+        notes = []
+        if self.verdict == "inconclusive" and self.has_clear_sign:
+            notes.append(f"{self.direction}, but perhaps by too little to matter")
+        if seeds := self.seeds_needed:
+            notes.append(f"about {seeds} seeds would decide")
+        if self.difference.seeds == 1:
+            notes.append("one seed gives no verdict")
+        if diverged := sum(self.diverged):
+            notes.append(f"{count(diverged, 'run')} diverged")
+        return [*notes, *self.remarks]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A method against a baseline. `by_setting` has a gap for each setting that both were run at."""
+
+    at_best: Gap
+    by_setting: list[Gap]
+
+    @property
+    def method(self) -> Method:
+        return self.at_best.method
+
+    @property
+    def baseline(self) -> Method:
+        return self.at_best.baseline
+
+    @property
+    def methods(self) -> set[Method]:
+        return {self.method, self.baseline}
+
+    @property
+    def title(self) -> str:
+        return f"{self.method.title} against {self.baseline.title}"
+
+    @property
+    def is_tuned(self) -> bool:
+        return bool(self.method.axes or self.baseline.axes)
+
+    @property
+    def contrary(self) -> list[Gap]:
+        """The settings at which the two differ in a way that they do not at their best."""
+        different = [gap for gap in self.by_setting if gap.verdict == "different"]
+        return [gap for gap in different if gap.reading != self.at_best.reading]
+
+    @property
+    def differs(self) -> str:
+        """What differs between the two, as in "decay is fixed, not decoupled"."""
+        sides = (self.method, self.baseline)
+        own, other = differences([side.constants for side in sides])
+        flags = list(own | other)
+        if "optimizer" in flags:  # an argument that only one of two classes takes goes without saying
+            flags = [f for f in flags if not f.startswith("optimizer.") or (f in own and f in other)]
+        flags += [
+            flag for flag in dict.fromkeys([*self.method.axes, *self.baseline.axes]) if flag not in flags
+        ]
+        shown = {flag: [_taken(side, flag) for side in sides] for flag in flags}
+        return "; ".join(
+            f"{one_line(symbol(flag))} is {a}, not {b}" for flag, (a, b) in shown.items() if a != b
+        )
+
+
+def _taken(method: Method, flag: str) -> str:
+    """A method's value of a flag, or its range on an axis."""
+    if flag not in method.axes:
+        return setting(method.constants.get(flag))
+    values = [cell.point[flag] for cell in method.cells if flag in cell.point]
+    return f"{setting(min(values))} to {setting(max(values))}"
+
+
+def compare_methods(experiment: Experiment, method: Method, baseline: Method) -> Comparison:
+    """Compare any two methods of an experiment."""
+    scope = "each at its best" if method.axes or baseline.axes else "at one setting each, untuned"
+    at_best = _gap(experiment, method, baseline, scope, [method.cells, baseline.cells])
+    if (method.axes or baseline.axes) and method.best.negligible and baseline.best.negligible:
+        at_best = replace(at_best, remarks=(*at_best.remarks, f"{NEGLIGIBLE} at the best setting of both"))
+    by_setting = []
+    for one, other in matched_cells(method, baseline):
+        shown = {flag: one.point[flag] for flag in method.axes or [WEIGHT_DECAY] if flag in one.point}
+        gap = _gap(experiment, method, baseline, f"at {describe(shown)}", [[one], [other]])
+        remarks = [NEGLIGIBLE] if one.negligible and other.negligible else []
+        if one.point != other.point:
+            remarks.append(
+                f"{baseline.title} at λ = {setting(other.point[WEIGHT_DECAY])}, which decays as hard"
+            )
+        by_setting.append(replace(gap, cells=(one, other), remarks=(*gap.remarks, *remarks)))
+    return Comparison(at_best, jointly(by_setting))
+
+
+def compare_tuning(experiment: Experiment, method: Method, baseline: Method) -> Iterator[Gap]:
+    """For each pair of axes that both methods span, compare what each loses by tuning one at a time."""
+    others = {(plane.x, plane.y): plane for plane in baseline.planes()}
+    for plane in method.planes():
+        if other := others.get((plane.x, plane.y)):
+            scope = f"lost by tuning {symbol(plane.x)} and {symbol(plane.y)} one at a time"
+            yield _gap(experiment, method, baseline, scope, [plane.cells, other.cells], (plane, other))
+
+
+def jointly(gaps: list[Gap], among: list[Gap] | None = None) -> list[Gap]:
+    """The gaps, with intervals so wide that all those `among` (by default, all these) hold together."""
+    comparisons = max(1, sum(gap.difference.seeds > 1 for gap in among or gaps))
+    return [replace(gap, comparisons=comparisons) for gap in gaps]
+
+
+def _gap(
+    experiment: Experiment,
+    method: Method,
+    baseline: Method,
+    scope: str,
+    grids: list[list[Cell]],
+    planes: tuple[Plane, Plane] | None = None,
+) -> Gap:
+    """The gap between the best of two grids or, given their planes, between their losses from tuning."""
+    gap = Gap(experiment, method, baseline, scope, Estimate())
+    sides = paired_scores(*grids)
+    if not sides:
+        return replace(gap, remarks=("no seed has ended on both sides",))
+    if all(side.diverged.all() for side in sides):
+        return replace(gap, remarks=("every run of both diverged",))
+    first, second = map(one_at_a_time_loss, planes, sides) if planes else (side.outcome() for side in sides)
+    lost, baseline_lost = (int(side.diverged[side.chosen].sum()) for side in sides)
+    return replace(
+        gap,
+        difference=first.minus(second, experiment.spread_of_ties),
+        values=(float(first.held_out.mean()), float(second.held_out.mean())),
+        diverged=(lost, baseline_lost),
+        remarks=(*_grid_remarks(method, grids[0], sides[0]), *_grid_remarks(baseline, grids[1], sides[1])),
+        may_be_equivalent=not lost + baseline_lost,  # two diverged runs tie, but are not alike
+    )
+
+
+def _grid_remarks(method: Method, cells: list[Cell], used: Scores) -> Iterator[str]:
+    of_all = f"of the {count(len(cells), 'setting')} of {method.title}"
+    if len(used.cells) < len(cells):
+        yield f"only {len(used.cells)} {of_all} have these seeds"
+    if 2 * (negligible := sum(cell.negligible for cell in cells)) > len(cells) > 1:
+        yield f"{NEGLIGIBLE} in {negligible} {of_all}"
+
+
+def matched_cells(method: Method, baseline: Method) -> list[tuple[Cell, Cell]]:
+    """The pairs of cells at one setting.
+
+    λ has other units under each rule, so two known rules are matched by the share that they remove at the
+    peak lr. L2 and AdamS have no such share, and are matched with no other rule.
+    """
+    rules = [rule for rule in (method.rule, baseline.rule) if rule]
+    by_share = len(rules) == 2 and rules[0] != rules[1]
+    if (by_share or len(rules) == 1) and not all(rule.has_closed_form for rule in rules):
+        return []
+
+    def by_place(side: Method) -> dict[frozenset, Cell]:
+        places = {}
+        for cell in side.cells:
+            place: dict[str, object] = dict(cell.point)
+            if by_share:
+                if not (shrink := peak_shrink(side, cell)):  # with no decay, the rule makes no difference
+                    continue
+                place[WEIGHT_DECAY] = f"{shrink:.6g}"
+            places[frozenset(place.items())] = cell
+        return places
+
+    others = by_place(baseline)
+    return [(cell, others[place]) for place, cell in by_place(method).items() if place in others]
+
+
+def peak_shrink(method: Method, cell: Cell) -> float:
+    """The share of a weight that a step at the peak lr removes, or 0 if that is unknown."""
+    lr, weight_decay = cell.point.get(LR), cell.point.get(WEIGHT_DECAY)
+    return method.rule.per_step(Step(weight_decay, lr, lr)) if method.rule and lr and weight_decay else 0.0

@@ -1,0 +1,127 @@
+"""What a report reads of each run, ended or only planned."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from wdd.config.flags import Flags
+from wdd.decay.wording import count
+from wdd.errors import require
+from wdd.report.grid import WEIGHT_DECAY
+from wdd.report.metric import Metric
+from wdd.report.wording import one_line
+from wdd.runs.tables import Runs
+
+_SEED = "seed_everything"
+_OLD_MATHEMATICS = "format_1_mathematics"
+
+_Row = dict[Any, Any]
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a run ended. A number that it did not log is NaN.
+
+    Attributes:
+        score: Its value of `metric`.
+        ranking: Its value of `metric.ranking`.
+        validation: The same on the validation split.
+        code: The digest of each file of the user's that it ran. None for format 1, which has no record.
+        old_mathematics: Whether it is a format 1 run that this release would train differently.
+    """
+
+    metric: Metric
+    diverged: bool
+    score: float
+    ranking: float
+    validation: float
+    kept: float | None
+    counts_steps: bool
+    length: str
+    task: str
+    source: str
+    fingerprint: str
+    code: dict[str, str] | None
+    old_mathematics: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A run. It is `planned` if its sweep's latest launch lists it, and has no `ending` until it ends."""
+
+    folder: str
+    study: str
+    name: str
+    seed: int
+    settings: Flags
+    planned: bool
+    ending: Ending | None
+
+
+def read_entries(runs: Runs, metric: str) -> list[Entry]:
+    """An entry for each run, with the planned ones first and in their plan's order."""
+    if metric not in ("final", "lowest"):
+        choices = one_line(", ".join(["final", "lowest", *runs.last_logged]))
+        require(metric in runs.last_logged, f"no run logged the metric {metric!r}; choose from {choices}")
+    planned, ended = (
+        {row["run"]: _known(row) for row in table.to_dict("records")}
+        for table in (runs.planned, runs.summary)
+    )
+    flags = [flag for flag in runs.flags if flag not in (_SEED, _OLD_MATHEMATICS)]
+    entries = []
+    for folder, row in (planned | ended).items():
+        # A list of numbers has a column for each element. 1 and 1.0 are one setting, as are two floats that
+        # differ only by rounding.
+        settings = {
+            flag: float(f"{value:.12g}") if type(value) in (int, float) else value
+            for flag in flags
+            if (value := row.get(flag)) is not None and not isinstance(value, tuple)
+        }
+        if "precision" in row:
+            settings["trainer.precision"] = row["precision"]
+        name = one_line(planned.get(folder, row)["name"])  # an arm may have been renamed since the run
+        ending = _ending(row, runs, Metric(metric, row["metric"])) if folder in ended else None
+        seed = int(row.get(_SEED, 0))
+        entries.append(Entry(folder, row["study"], name, seed, settings, folder in planned, ending))
+    return entries
+
+
+def _known(row: _Row) -> _Row:
+    """Without the Nones and NaNs that pandas puts where a run has no such column."""
+    return {key: value for key, value in row.items() if value is not None and value == value}
+
+
+def _ending(row: _Row, runs: Runs, metric: Metric) -> Ending:
+    def logged(tag: str) -> float:
+        return runs.last_logged.get(tag, {}).get(row["run"], math.nan)
+
+    def score(of: Metric) -> float:
+        return logged(of.tag) if of.option == of.tag else row.get(f"{of.option}_test_metric", math.nan)
+
+    split, _, name = metric.ranking.tag.partition("/")
+    validation = math.nan
+    if split == "test":
+        validation = row.get("final_val_error", math.nan) if name == "error" else logged(f"val/{name}")
+    diverged = row["status"] == "diverged" or not math.isfinite(row.get("final_test_metric", math.nan))
+    kept = row.get("decay_kept")
+    if kept is None and row.get(WEIGHT_DECAY) == 0 and "trainer.callbacks" not in row:
+        kept = None if row.get("decay_schedule.final") else 1.0  # L2 records none, even at λ = 0
+    # `kept` is the main group's, which says nothing of a group with a λ of its own.
+    groups_decay = any(f.startswith("groups.") and f.endswith(".weight_decay") and row[f] for f in row)
+    return Ending(
+        metric,
+        diverged,
+        score(metric),
+        score(metric.ranking),
+        validation,
+        None if diverged or groups_decay else kept,
+        row["counts_steps"],
+        count(row["steps"], "step")
+        if row["counts_steps"]
+        else count(row["steps"] / row["steps_per_epoch"], "epoch"),
+        row["task"],
+        one_line(row["data_source"]),
+        row["data_fingerprint"],
+        row.get("code"),
+        bool(row.get(_OLD_MATHEMATICS)),
+    )

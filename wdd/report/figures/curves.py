@@ -1,0 +1,153 @@
+"""Logged values over the course of training: the paper's Figures 1a and 2."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import LogFormatter, MaxNLocator
+
+from wdd.decay.wording import number
+from wdd.report.comparison import Comparison, matched_cells
+from wdd.report.figures.axes import score_axis
+from wdd.report.figures.canvas import Picture, line_style, plain
+from wdd.report.figures.scores import DIVERGED, diverged_key, line_of, main_axis, method_label
+from wdd.report.grid import WEIGHT_DECAY, Cell, Experiment, Method
+from wdd.report.sorting import group
+from wdd.report.wording import describe, listed
+from wdd.runs.tables import Runs
+
+_MOST_PANELS = 12
+
+
+@dataclass(frozen=True)
+class Curves:
+    """What runs logged as they trained."""
+
+    runs: Runs
+
+    @cached_property
+    def _rows(self) -> dict:
+        return self.runs.epochs.groupby("run").indices
+
+    def of(self, cell: Cell, tag: str, clock: str) -> pd.DataFrame:
+        """A column for each of the cell's runs, by `clock`: "epoch" or "step", counted from 1."""
+        epochs = self.runs.epochs
+        columns = {}
+        for run in cell.runs.values() if tag in epochs else ():
+            rows = self._rows.get(run.folder, [])
+            columns[run.folder] = pd.Series(epochs[tag].to_numpy()[rows], epochs[clock].to_numpy()[rows] + 1)
+        return pd.DataFrame(columns, dtype=float).replace([np.inf, -np.inf], np.nan)
+
+
+def effective_decay(
+    experiment: Experiment, leads: list[Comparison], curves: Curves, width: float | None
+) -> Picture | None:
+    """Figure 1a: the logged effective factor, at the setting where the methods differ most."""
+    figure = Picture.of_panels(1, (4.6, 2.9), 1, width)
+    (axes,) = figure.axes
+    gaps = [gap for lead in leads for gap in lead.by_setting if gap.verdict != "no verdict"]
+    widest = max(gaps, key=lambda gap: gap.weight, default=None)
+    entries: dict[str, Artist] = {}
+    for index, method in enumerate(experiment.methods):
+        cells = sorted(method.cells, key=lambda cell: cell.rank)
+        if widest and widest.cells:
+            cells = [
+                own for own, other in matched_cells(method, widest.method) if other is widest.cells[0]
+            ] + cells
+        for cell in cells:
+            factors = curves.of(cell, "decay/effective", experiment.clock).mean(axis=1)
+            if len(factors := factors[factors > 0]):
+                shown = {flag: v for flag, v in cell.point.items() if flag in (*method.axes, WEIGHT_DECAY)}
+                entries[plain(method.title, describe(shown))] = _line(axes, factors, index)
+                break
+        else:
+            entries[f"{plain(method.title)}: not drawn, as it logged no decay"] = Line2D(
+                [], [], linestyle="none"
+            )
+    if not axes.lines:
+        return None
+    axes.set(xlabel=experiment.clock, ylabel="effective decay factor, d / lr", yscale="log")
+    axes.yaxis.set_major_formatter(lambda value, _: number(value))
+    axes.yaxis.set_minor_formatter(LogFormatter())
+    axes.grid(axis="y")
+    is_tuned = any(method.axes for method in experiment.methods)
+    where = " where the methods differ most" if widest else " at each method's best setting"
+    figure.title(axes, f"Effective decay{where * is_tuned}")
+    figure.legend_below(entries)
+    return figure
+
+
+def score_curves(experiment: Experiment, curves: Curves, width: float | None) -> Picture | None:
+    """Figure 2: the metric during training, with a panel for each value of the main axis."""
+    flag, metric = main_axis(experiment), experiment.metric
+    rows = [line_of(method, flag) for method in experiment.methods]
+    longest = max(map(len, rows))
+    # Methods may each have a range of their own, so a panel holds the n-th value of each.
+    ranks = np.unique(np.linspace(0, longest - 1, min(longest, _MOST_PANELS)).round().astype(int))
+    size = (3.1, 2.6) if longest > 1 else (4.6, 2.9)
+    across = 2 if len(ranks) == 4 else 3 if len(ranks) < 10 else 4
+    figure = Picture.of_panels(len(ranks), size, across, width, sharey=True)
+    finals = []
+    for axes, rank in zip(figure.axes, ranks, strict=True):
+        # A method with one setting is what the others are measured against, so it is in every panel.
+        cells = {
+            index: row[rank * (len(row) > 1)]
+            for index, row in enumerate(rows)
+            if rank < len(row) or len(row) == 1
+        }
+        for index, cell in cells.items():
+            scores = metric.scale * curves.of(cell, metric.tag, experiment.clock)
+            finals += _band(axes, scores.dropna(), cell, index)
+        figure.title(
+            axes, _panel_title({experiment.methods[index]: cell for index, cell in cells.items()}, flag), 0.5
+        )
+        axes.set_xlabel(experiment.clock)
+    if not finals:
+        return None
+    score_axis(figure.axes, experiment, finals)
+    entries: dict[str, Artist] = {
+        method_label(method, flag): Line2D([], [], **line_style(index))
+        for index, method in enumerate(experiment.methods)
+    }
+    if any(cell.diverged for row in rows for cell in row):
+        entries["a seed diverged"] = diverged_key()
+    figure.legend_below(entries)
+    return figure
+
+
+def _panel_title(cells: dict[Method, Cell], flag: str | None) -> str:
+    """The value that most methods have in this panel, and below it any other method's."""
+    if flag is None:
+        return "Score during training"
+    placed = [method for method, cell in cells.items() if flag in cell.point]
+    by_value = group(placed, lambda method: describe({flag: cells[method].point[flag]}))
+    values = sorted(by_value, key=lambda value: -len(by_value[value]))
+    others = [f"{listed(plain(m.title) for m in by_value[value])}: {plain(value)}" for value in values[1:]]
+    return "\n".join([*map(plain, values[:1]), *others])
+
+
+def _band(axes: Axes, scores: pd.DataFrame, cell: Cell, index: int) -> list[float]:
+    """Draw the mean over seeds in their range, and return its last value, if it has one.
+
+    The curve ends where the first seed's does: the mean of the survivors would flatter the method.
+    """
+    colour, mean = line_style(index)["color"], scores.mean(axis=1)
+    if len(scores):
+        _line(axes, mean, index)
+        axes.fill_between(
+            scores.index, scores.min(axis=1), scores.max(axis=1), color=colour, alpha=0.18, linewidth=0
+        )
+        if cell.diverged:
+            axes.plot(mean.index[-1], mean.iloc[-1], color=colour, **DIVERGED)
+    elif cell.diverged:
+        axes.plot(0.04 * index, 1, transform=axes.transAxes, color=colour, **DIVERGED)
+    return mean.tolist()[-1:]
+
+
+def _line(axes: Axes, values: pd.Series, index: int) -> Line2D:
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10], min_n_ticks=1))
+    return axes.plot(values.index, values, marker="o" if len(values) == 1 else "", **line_style(index))[0]

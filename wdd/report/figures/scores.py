@@ -1,0 +1,184 @@
+"""Final scores against a setting (the paper's Figure 1b), and the figure that shows a report's answer."""
+
+from statistics import fmean
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from wdd.report.comparison import Comparison, Gap
+from wdd.report.figures.axes import axis_label, log_places, magnify, score_axis, ticks
+from wdd.report.figures.canvas import SIDE_BY_SIDE, Picture, line_style, marker, plain
+from wdd.report.grid import WEIGHT_DECAY, Cell, Experiment, Method
+from wdd.report.wording import describe
+
+DIVERGED: dict[str, Any] = {"marker": "x", "linestyle": "none", "markersize": 6, "clip_on": False}
+_BAND: dict[str, Any] = {"facecolor": "0.5", "alpha": 0.25, "linewidth": 0}
+_MOST_SETTINGS = 6
+
+
+def diverged_key() -> Line2D:
+    return Line2D([], [], color=mpl.rcParams["text.color"], **DIVERGED)
+
+
+def main_axis(experiment: Experiment) -> str | None:
+    """λ if it varies, and otherwise the first axis that does."""
+    varied = [flag for method in experiment.methods for flag in method.axes]
+    return WEIGHT_DECAY if WEIGHT_DECAY in varied else next(iter(varied), None)
+
+
+def line_of(method: Method, flag: str | None, through: Cell | None = None) -> list[Cell]:
+    """A method's cells along `flag`, or its one best cell if it has no such axis."""
+    return (method.along(flag, through=through) if flag else []) or [method.best]
+
+
+def method_label(method: Method, flag: str | None, through: Cell | None = None) -> str:
+    """Its title, and where its axes other than `flag` are held."""
+    return plain(method.title, describe(method.held(flag or "", through=through)))
+
+
+def score_by_setting(experiment: Experiment, width: float | None) -> Picture | None:
+    """Figure 1b: each method's score along the main axis, with its other axes at their best."""
+    if main_axis(experiment) is None:
+        return None
+    figure = Picture.of_panels(1, (5.2, 3.2), 1, width)
+    figure.legend_below(_score_panel(figure, figure.axes[0], experiment, {}))
+    return figure
+
+
+def answer_figure(experiment: Experiment, leads: list[Comparison], width: float | None) -> Picture | None:
+    """The scores, beside each leading comparison's gaps and their intervals."""
+    if not leads:
+        return None
+    rows = [_gaps_shown(lead) for lead in leads]
+    heights = [len(gaps) + 0.4 for gaps in rows]
+    gaps_height = 0.24 * sum(heights) + 0.3 * len(leads) + 0.5
+    width = width or 9.0
+    if width >= SIDE_BY_SIDE:
+        figure = Picture(width, max(2.6, gaps_height), columns=2)
+        halves = figure.subfigures(1, 2, squeeze=False).flat
+    else:
+        figure = Picture(width, 2.2 + gaps_height)
+        halves = figure.subfigures(2, 1, height_ratios=[2.2, gaps_height], squeeze=False).flat
+    widest = max(leads[0].contrary, key=lambda gap: gap.weight, default=None)
+    through = dict(zip((widest.method, widest.baseline), widest.cells or (), strict=True)) if widest else {}
+    entries = _score_panel(figure, halves[0].subplots(), experiment, through)
+    panels = halves[1].subplots(len(leads), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    metric, margin = experiment.metric, experiment.metric.scale * experiment.margin
+    for axes, lead, gaps in zip(panels, leads, rows, strict=True):
+        figure.title(axes, f"{plain(lead.method.title)} against {plain(lead.baseline.title)}", margins=1.2)
+        axes.axvspan(-margin, margin, **_BAND)
+        _gap_panel(axes, gaps, experiment.methods.index(lead.method))
+    units = [*["points"] * metric.is_error, *["uneven scale"] * magnify(panels[0], "x", 0, 2 * margin)]
+    panels[-1].set_xlabel(f"gap in {plain(metric.name)}" + f" ({', '.join(units)})" * bool(units))
+    if any(any(gap.diverged) for gaps in rows for gap in gaps):
+        entries["diverged"] = diverged_key()
+    figure.legend_below(entries | {"gap too small to matter": Patch(**_BAND)})
+    return figure
+
+
+def _gaps_shown(comparison: Comparison) -> list[Gap]:
+    parts = comparison.by_setting if comparison.is_tuned else []
+    if len(parts) > _MOST_SETTINGS:
+        parts = [max(parts, key=lambda gap: gap.weight)]
+    return [*parts, comparison.at_best]
+
+
+def _gap_panel(axes: Axes, gaps: list[Gap], index: int) -> None:
+    """A row for each gap: its scope, its interval and its verdict. A diverged run's score is not drawn."""
+    scale, colour = gaps[0].experiment.metric.scale, line_style(index)["color"]
+    for row, gap in enumerate(gaps):
+        if any(gap.diverged):
+            end = 0.95 if gap.diverged[0] >= gap.diverged[1] else 0.05
+            axes.plot(end, row, transform=axes.get_yaxis_transform(), color=colour, **DIVERGED)
+        else:
+            axes.plot(scale * np.array(gap.interval), [row, row], color=colour, marker="|", linestyle="-")
+            axes.plot(scale * gap.difference.mean, row, color=colour, marker=marker(index))
+    scopes = [
+        gap.scope.removeprefix("at ") if gap.cells else "each at best" if _is_tuned(gap) else ""
+        for gap in gaps
+    ]
+    axes.set_yticks(range(len(gaps)), [plain(scope).replace(", ", "\n") for scope in scopes])
+    axes.set_ylim(len(gaps) - 0.4, -0.6)
+    verdicts = axes.secondary_yaxis("right")
+    verdicts.set_yticks(range(len(gaps)), [gap.reading for gap in gaps], fontweight="bold")
+    for side in (axes, verdicts):
+        side.tick_params(axis="y", length=0)
+        side.spines[["left", "right"]].set_visible(False)
+
+
+def _is_tuned(gap: Gap) -> bool:
+    return bool(gap.method.axes or gap.baseline.axes)
+
+
+def _score_panel(
+    figure: Picture, axes: Axes, experiment: Experiment, through: dict[Method, Cell]
+) -> dict[str, Artist]:
+    """Draw each method's mean and range along the main axis, or side by side where there is none.
+
+    A method's line passes through its cell in `through`, or else through its best.
+    """
+    flag, methods, scale = main_axis(experiment), experiment.methods, experiment.metric.scale
+    rows = [line_of(method, flag, through.get(method)) for method in methods]
+    values = sorted({cell.point[flag] for cells in rows for cell in cells if flag and flag in cell.point})
+    places = dict(zip(values, log_places(values), strict=True))
+    spacing = float(np.diff(list(places.values())).min()) if len(places) > 1 else 1.0
+    # Methods stand a little apart, so that their markers do not cover each other.
+    span = max(np.ptp(list(places.values()) or [0]), spacing)
+    nudge = min(0.11 * span / (figure.panel_width - 0.8), 0.7 * spacing / len(methods))
+    entries: dict[str, Artist] = {}
+    for index, (method, cells) in enumerate(zip(methods, rows, strict=True)):
+        look = line_style(index)
+        if flag is None:
+            x = np.array([index])
+        elif flag in cells[0].point:
+            x = np.array([places[cell.point[flag]] for cell in cells]) + nudge * (
+                index - (len(methods) - 1) / 2
+            )
+        else:  # the method has no such setting, so it is a level to compare with
+            x = np.array([min(places.values(), default=0) - spacing / 2])
+            axes.axhline(np.nan if cells[0].diverged else scale * cells[0].score, **look)
+        entries[method_label(method, flag, through.get(method))] = _draw_cells(axes, x, cells, scale, index)
+    drawn = [cell for cells in rows for cell in cells]
+    ink = mpl.rcParams["text.color"]
+    if any(cell.negligible for cell in drawn):
+        entries["decay negligible"] = Line2D(
+            [], [], color=ink, linestyle="none", marker="o", fillstyle="none"
+        )
+    if any(cell.diverged for cell in drawn):
+        entries["diverged"] = diverged_key()
+    axes.margins(x=0.06, y=0.08)
+    if flag and values:
+        axes.set_xticks(*ticks(values, np.array(list(places.values())), most=int(1.3 * figure.panel_width)))
+        axes.set_xlabel(axis_label(flag))
+    else:
+        names = [plain(method.title) for method in methods]
+        has_room = 0.08 * max(map(len, names)) * len(names) < figure.panel_width - 0.8
+        axes.set_xticks(*((range(len(names)), names) if has_room else ([], [])))
+        axes.set_xlim(-0.6, len(methods) - 0.4)
+    score_axis([axes], experiment, [scale * cell.score for cell in drawn if cell.runs and not cell.diverged])
+    better = " (lower is better)" * experiment.metric.lower_is_better
+    figure.title(axes, f"{'Best' if experiment.metric.option == 'lowest' else 'Final'} score{better}")
+    return entries
+
+
+def _draw_cells(axes: Axes, x: np.ndarray, cells: list[Cell], scale: int, index: int) -> Line2D:
+    """Means with their ranges. A missing or diverged cell breaks the line, and the latter gets a cross."""
+    look = line_style(index)
+    colour = look["color"]
+    scores = [cell.scores if cell.runs and not cell.diverged else [np.nan] for cell in cells]
+    means, *ends = (scale * np.array([reduce(each) for each in scores]) for reduce in (fmean, min, max))
+    (line,) = axes.plot(x, means, marker=marker(index), **look)
+    axes.vlines(x, *ends, color=colour, linewidth=0.8)
+    if hollow := [at for at, cell in enumerate(cells) if cell.negligible]:
+        paper = axes.get_facecolor()
+        axes.plot(x[hollow], means[hollow], marker(index), color=colour, markerfacecolor=paper, zorder=3)
+    if crossed := [at for at, cell in enumerate(cells) if cell.diverged]:
+        axes.plot(
+            x[crossed], [1] * len(crossed), transform=axes.get_xaxis_transform(), color=colour, **DIVERGED
+        )
+    return line
