@@ -75,7 +75,7 @@ def test_each_option_resumes_bit_for_bit(name, options):
 
 
 def test_cautious_decay_in_parts_that_fit_the_cache():
-    weights = [ones(size, dtype=torch.float32) for size in (2**19, 2, 2**19)]
+    weights = [ones(size, dtype=torch.float32) for size in (2, 2**19 + 2, 2, 2, 2**18, 2**19)]
     for weight in weights:
         weight.grad[::2], weight.grad[1::2] = 1, -1
     wdd.Adam(weights, lr=0.125, eps=0, weight_decay=0.5, decay="absolute", cautious_decay=True).step()

@@ -9,8 +9,8 @@ from torch.optim.optimizer import ParamsT
 from wdd.decay.rules import Rule, as_rule
 from wdd.errors import require
 from wdd.optim.base import called_from
-from wdd.optim.buckets import Bucket, aligned, is_sharded
-from wdd.optim.fused import FusedOptimizer
+from wdd.optim.buckets import Bucket, Columns, is_sharded
+from wdd.optim.fused import Extras, FusedOptimizer
 from wdd.optim.options import Group, decay_options, require_range
 from wdd.optim.second_moment import keep_square_sums, next_second_moment
 
@@ -97,7 +97,6 @@ class Adam(FusedOptimizer):
         for param, state in zip(bucket.params, bucket.states, strict=True):
             if "step" not in state:
                 state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
-                state.update({key: torch.zeros_like(param) for key in _moment_keys(group)})
 
     def _next_second_moment(self, buckets: list[list[Bucket]]) -> Any:
         needed = any(as_rule(group["decay"]).needs_second_moment for group in self.param_groups)
@@ -105,38 +104,38 @@ class Adam(FusedOptimizer):
 
     def _decay_and_update(self, group: Group, bucket: Bucket, overflow: Tensor | None) -> None:
         keep_square_sums(bucket)
-        super()._decay_and_update(group, bucket, overflow)
-
-    def _directions(self, group: Group, bucket: Bucket) -> list[Tensor]:
-        return list(torch._foreach_lerp(bucket.column("exp_avg"), bucket.grads, 1 - float(group["betas"][0])))
-
-    def _update(self, group: Group, bucket: Bucket, weight_decay: float, overflow: Tensor | None) -> None:
         steps = bucket.column("step")
         torch._foreach_add_(steps, 1)
-        kernel = torch._fused_adam_ if bucket.l2 else torch._fused_adamw_
-        with aligned(bucket, _moment_keys(group)) as (params, grads, means, squares, *largest):
-            kernel(
-                params,
-                grads,
-                means,
-                squares,
-                largest[0] if largest else [],
-                steps,
-                lr=float(group["lr"]),
-                beta1=float(group["betas"][0]),
-                beta2=float(group["betas"][1]),
-                weight_decay=weight_decay or bucket.l2,
-                eps=group["eps"],
-                amsgrad=group["amsgrad"],
-                maximize=False,
-                found_inf=overflow,
-            )
+        super()._decay_and_update(group, bucket, overflow)
         if overflow is not None:
             torch._foreach_sub_(steps, [overflow] * len(steps))
 
+    def _state_keys(self, group: Group) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group["amsgrad"] else ("exp_avg", "exp_avg_sq")
 
-def _moment_keys(group: Group) -> tuple[str, ...]:
-    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group["amsgrad"] else ("exp_avg", "exp_avg_sq")
+    def _directions(self, group: Group, columns: Columns) -> list[Tensor]:
+        _, grads, means, *_ = columns
+        return list(torch._foreach_lerp(means, grads, 1 - float(group["betas"][0])))
+
+    def _update(self, group: Group, columns: Columns, states: list[dict[str, Any]], extras: Extras) -> None:
+        params, grads, means, squares, *largest = columns
+        kernel = torch._fused_adam_ if extras.l2 else torch._fused_adamw_
+        kernel(
+            params,
+            grads,
+            means,
+            squares,
+            largest[0] if largest else [],
+            [state["step"] for state in states],
+            lr=float(group["lr"]),
+            beta1=float(group["betas"][0]),
+            beta2=float(group["betas"][1]),
+            weight_decay=extras.weight_decay or extras.l2,
+            eps=group["eps"],
+            amsgrad=group["amsgrad"],
+            maximize=False,
+            found_inf=extras.overflow,
+        )
 
 
 def _holds_a_shard(params: list[Tensor]) -> bool:

@@ -71,7 +71,7 @@ class DecayOptimizer(torch.optim.Optimizer):
                 pairs: Any = zip(bucket.params, bucket.grads, strict=True)
                 bucket.grads = local([grad.redistribute(placements=p.placements) for p, grad in pairs])
                 bucket.params = local(bucket.params)
-            if group["decay_toward"] == "init" and group["weight_decay"]:
+            if group["decay_toward"] == "init":
                 bucket.anchors = bucket.column("init")
         return buckets
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 States = dict[Tensor, dict[str, Any]]
+# Parameters, their gradients, and each kind of their state, in the same order.
+Columns = list[list[Tensor]]
 
-_CACHED_ELEMENTS = 2**19
+_CACHED_ELEMENTS = 2**18  # for each thread
 
 
 @dataclass
@@ -40,12 +42,6 @@ class Bucket:
 
     def column(self, key: str) -> list[Tensor]:
         return local([state[key] for state in self.states])
-
-    def cache_sized(self) -> Iterator["Bucket"]:
-        """The bucket in parts that a CPU's cache still holds when a second kernel reads them."""
-        for run in cache_sized(self.params):
-            lists = {name: getattr(self, name)[run] for name in ("params", "grads", "states", "anchors")}
-            yield replace(self, **lists)
 
 
 def bucketed(params: list[Tensor], states: States) -> list[Bucket]:
@@ -77,19 +73,31 @@ def as_real(tensors: list[Tensor]) -> list[Tensor]:
     return [torch.view_as_real(t.resolve_conj()) for t in tensors] if tensors[0].is_complex() else tensors
 
 
-def cache_sized(tensors: list[Tensor]) -> Iterator[slice]:
-    """Runs of tensors that a CPU's cache still holds when a second kernel reads them."""
+def cache_sized(columns: Columns, *, split: bool) -> Iterator[tuple[slice, Columns]]:
+    """Aligned columns in pieces that a CPU's cache still holds when a second kernel reads them.
+
+    Each piece comes with the positions of its parameters. A GPU gets a single piece. `split` also cuts up
+    a large tensor, which pays where a temporary of its size would be made.
+    """
+    params, limit = columns[0], _CACHED_ELEMENTS * torch.get_num_threads()
     start = elements = 0
-    for stop, tensor in enumerate(tensors if tensors[0].is_cpu else [], start=1):
-        elements += tensor.numel()
-        if elements >= _CACHED_ELEMENTS and stop < len(tensors):
-            yield slice(start, stop)
-            start, elements = stop, 0
-    yield slice(start, None)
+    for at, param in enumerate(params if params[0].is_cpu else []):
+        size = param.numel()
+        if at > start and elements + size > limit:
+            yield slice(start, at), [column[start:at] for column in columns]
+            start, elements = at, 0
+        if split and size > limit and param.is_contiguous():
+            for chunks in zip(*(column[at].view(-1).split(limit) for column in columns), strict=True):
+                yield slice(at, at + 1), [[chunk] for chunk in chunks]
+            start = at + 1
+        else:
+            elements += size
+    if start < len(params):
+        yield slice(start, None), [column[start:] for column in columns]
 
 
 @contextmanager
-def aligned(bucket: Bucket, keys: tuple[str, ...]) -> Iterator[list[list[Tensor]]]:
+def aligned(bucket: Bucket, keys: tuple[str, ...]) -> Iterator[Columns]:
     """Yield the parameters, gradients and the states under `keys`: dense, real and in matching layouts.
 
     torch's fused kernels walk raw memory, so every tensor must be laid out as its parameter is.

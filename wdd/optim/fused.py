@@ -1,8 +1,7 @@
 """The step of `wdd.Adam` and `wdd.SGD`, which run on torch's fused kernels."""
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +10,23 @@ from torch.optim.optimizer import ParamsT
 from wdd.decay.rules import RULES, as_rule
 from wdd.errors import require
 from wdd.optim.base import Closure, DecayOptimizer, called_from, evaluate
-from wdd.optim.buckets import Bucket
+from wdd.optim.buckets import Bucket, Columns, aligned, cache_sized
 from wdd.optim.options import Group, saved_group
 from wdd.optim.shrink import as_weight_decay, centred, shrink
+
+
+class Extras(NamedTuple):
+    """What a fused kernel does besides the update.
+
+    Attributes:
+        weight_decay: It removes lr·weight_decay·θ.
+        l2: It adds l2·θ to the gradient.
+        overflow: It does nothing at all if this is 1.
+    """
+
+    weight_decay: float
+    l2: float
+    overflow: Tensor | None
 
 
 class FusedOptimizer(DecayOptimizer, ABC):
@@ -27,7 +40,8 @@ class FusedOptimizer(DecayOptimizer, ABC):
         # A GradScaler waits for the GPU to see whether to skip a step, unless this attribute leaves that to
         # the optimizer. Only the scaler is shown it, as Lightning would refuse to clip the gradients.
         if name == "_step_supports_amp_scaling" and called_from("torch.amp.grad_scaler"):
-            return any(param.is_cuda for group in self.param_groups for param in group["params"])
+            on_gpu = any(param.is_cuda for group in self.param_groups for param in group["params"])
+            return on_gpu and type(self).step.__module__ == __name__  # a user's `step` may not expect it
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def add_param_group(self, param_group: Group) -> None:
@@ -40,7 +54,7 @@ class FusedOptimizer(DecayOptimizer, ABC):
         """Run the closure, if there is one, then decay and update every parameter that has a gradient."""
         loss = evaluate(closure)
         with torch.no_grad():
-            overflow = getattr(self, "found_inf", None)  # set by a GradScaler
+            overflow = vars(self).get("found_inf")  # set by a GradScaler
             if overflow is not None and not (isinstance(overflow, Tensor) and self._can_skip_on_device()):
                 if overflow:
                     return loss
@@ -52,30 +66,36 @@ class FusedOptimizer(DecayOptimizer, ABC):
             for group, of_group in zip(self.param_groups, buckets, strict=True):
                 for bucket in of_group:
                     with centred(bucket):
-                        self._decay_and_update(group, bucket, overflow)
+                        self._decay_and_update(group, bucket, _beside(overflow, bucket))
         self._record(steps)
         return loss
 
     def _decay_and_update(self, group: Group, bucket: Bucket, overflow: Tensor | None) -> None:
-        lr, cautious = float(group["lr"]), group["cautious_decay"] and bucket.shrinks
-        in_kernel = None if cautious else as_weight_decay(bucket.share, lr)
-        if overflow is not None:
-            overflow = _beside(overflow, bucket)
-        if in_kernel is not None and (not in_kernel or self._kernel_decays(group, bucket)):
-            self._update(group, bucket, in_kernel, overflow)
-            return
-        if overflow is not None:
-            bucket = replace(bucket, share=bucket.share * (overflow == 0))
-        for part in bucket.cache_sized() if cautious else [bucket]:
-            shrink(part.params, part.share, self._directions(group, part) if cautious else None)
-            self._update(group, part, 0.0, overflow)
+        """θ ← θ − d·m·θ − lr·u: the paper's Eq. 1 or Eq. 2, according to the rule that gave d."""
+        cautious = group["cautious_decay"] and bucket.shrinks
+        in_kernel = None if cautious else as_weight_decay(bucket.share, float(group["lr"]))
+        with aligned(bucket, self._state_keys(group)) as columns:
+            if in_kernel is not None and (not in_kernel or self._kernel_decays(group, bucket)):
+                self._update(group, columns, bucket.states, Extras(in_kernel, bucket.l2, overflow))
+                return
+            share = bucket.share if overflow is None else bucket.share * (overflow == 0)
+            for run, piece in cache_sized(columns, split=True) if cautious else [(slice(None), columns)]:
+                shrink(piece[0], share, self._directions(group, piece) if cautious else None)
+                self._update(group, piece, bucket.states[run], Extras(0.0, 0.0, overflow))
+
+    def _create_state(self, group: Group, bucket: Bucket) -> None:
+        super()._create_state(group, bucket)
+        for key in self._state_keys(group):
+            for param, state in zip(bucket.params, bucket.states, strict=True):
+                if state.get(key) is None:
+                    state[key] = torch.zeros_like(param)
 
     def _can_skip_on_device(self) -> bool:
         """The host never learns of such a skip, so a rule that might count the steps has to wait for it."""
         return all(as_rule(group["decay"]) in RULES.values() for group in self.param_groups)
 
     def _buckets(self, group: Group) -> list[Bucket]:
-        buckets, scale = super()._buckets(group), getattr(self, "grad_scale", None)
+        buckets, scale = super()._buckets(group), vars(self).get("grad_scale")
         for bucket in buckets:
             bucket.grads = [grad.to_dense() if grad.is_sparse else grad for grad in bucket.grads]
             if scale is not None:
@@ -85,11 +105,15 @@ class FusedOptimizer(DecayOptimizer, ABC):
         return buckets
 
     @abstractmethod
-    def _update(self, group: Group, bucket: Bucket, weight_decay: float, overflow: Tensor | None) -> None:
-        """θ ← θ − lr·weight_decay·θ − lr·u, unless `overflow`. u comes from the gradient + `bucket.l2`·θ."""
+    def _state_keys(self, group: Group) -> tuple[str, ...]:
+        """The names of the state that has a parameter's shape."""
 
     @abstractmethod
-    def _directions(self, group: Group, bucket: Bucket) -> list[Tensor]:
+    def _update(self, group: Group, columns: Columns, states: list[dict[str, Any]], extras: Extras) -> None:
+        """θ ← θ − lr·u, with the extras."""
+
+    @abstractmethod
+    def _directions(self, group: Group, columns: Columns) -> list[Tensor]:
         """New tensors with the signs that u will have."""
 
     def _kernel_decays(self, group: Group, bucket: Bucket) -> bool:
@@ -118,6 +142,7 @@ class FusedOptimizer(DecayOptimizer, ABC):
         super().load_state_dict(state_dict | {"param_groups": groups})
 
 
-def _beside(number: Tensor, bucket: Bucket) -> Tensor:
-    device = bucket.params[0].device
-    return number.to(device, non_blocking=device.type != "cpu")  # a copy to the host must be waited for
+def _beside(number: Tensor | None, bucket: Bucket) -> Any:
+    """One of the scaler's numbers on the bucket's device. Only a copy to the host must be waited for."""
+    param = bucket.params[0]
+    return None if number is None else number.to(param.device, non_blocking=not param.is_cpu)

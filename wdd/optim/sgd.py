@@ -1,7 +1,7 @@
 """SGD with any decay rule."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,8 +9,8 @@ from torch.optim.optimizer import ParamsT
 
 from wdd.decay.rules import Rule
 from wdd.errors import require
-from wdd.optim.buckets import Bucket, aligned, cache_sized
-from wdd.optim.fused import FusedOptimizer
+from wdd.optim.buckets import Bucket, Columns, cache_sized
+from wdd.optim.fused import Extras, FusedOptimizer
 from wdd.optim.options import Group, decay_options, require_no_second_moment, require_range
 
 _SMALL_ELEMENTS = 2**14
@@ -74,37 +74,31 @@ class SGD(FusedOptimizer):
         require(not group.get("dampening"), "dampening needs torch's SGD: put wdd.Decayed around it")
         require_no_second_moment(group)
 
-    def _create_state(self, group: Group, bucket: Bucket) -> None:
-        super()._create_state(group, bucket)
-        for param, state in zip(bucket.params, bucket.states, strict=True):
-            if group["momentum"] and state.get("momentum_buffer") is None:
-                state["momentum_buffer"] = torch.zeros_like(param)
+    def _state_keys(self, group: Group) -> tuple[str, ...]:
+        return ("momentum_buffer",) if group["momentum"] else ()
 
-    def _directions(self, group: Group, bucket: Bucket) -> list[Tensor]:
-        momentum = float(group["momentum"])
+    def _directions(self, group: Group, columns: Columns) -> list[Tensor]:
+        grads, momentum = columns[1], float(group["momentum"])
         if not momentum:
-            return [grad.clone() for grad in bucket.grads]
-        buffers = torch._foreach_add(bucket.grads, bucket.column("momentum_buffer"), alpha=momentum)
-        return list(
-            torch._foreach_add(bucket.grads, buffers, alpha=momentum) if group["nesterov"] else buffers
-        )
+            return [grad.clone() for grad in grads]
+        buffers = torch._foreach_add(grads, columns[2], alpha=momentum)
+        return list(torch._foreach_add(grads, buffers, alpha=momentum) if group["nesterov"] else buffers)
 
     def _kernel_decays(self, group: Group, bucket: Bucket) -> bool:
         return not (group["nesterov"] or (group["momentum"] and _is_small(bucket)))
 
-    def _update(self, group: Group, bucket: Bucket, weight_decay: float, overflow: Tensor | None) -> None:
+    def _update(self, group: Group, columns: Columns, states: list[dict[str, Any]], extras: Extras) -> None:
         lr, momentum, nesterov = float(group["lr"]), float(group["momentum"]), group["nesterov"]
-        descend = partial(_descend, overflow=overflow)
-        with aligned(bucket, ("momentum_buffer",) if momentum else ()) as (params, grads, *state):
-            buffers = state[0] if state else []
-            if not (weight_decay and momentum):
-                descend(params, grads, lr, weight_decay or bucket.l2, buffers, momentum, nesterov)
-                return
-            # The kernel would put the decay into the momentum. So it makes b ← μ·b + g first, and then
-            # θ ← θ − lr·(b + weight_decay·θ), which writes no more memory than one call does.
-            for run in cache_sized(params):
-                descend(buffers[run], grads[run], -1.0, momentum - 1)
-                descend(params[run], buffers[run], lr, weight_decay)
+        descend = partial(_descend, overflow=extras.overflow)
+        if not (extras.weight_decay and momentum):
+            buffers = columns[2] if momentum else []
+            descend(columns[0], columns[1], lr, extras.weight_decay or extras.l2, buffers, momentum, nesterov)
+            return
+        # The kernel would put the decay into the momentum. So it makes b ← μ·b + g first, and then
+        # θ ← θ − lr·(b + weight_decay·θ), which writes no more memory than one call does.
+        for _, (params, grads, buffers) in cache_sized(columns, split=False):
+            descend(buffers, grads, -1.0, momentum - 1)
+            descend(params, buffers, lr, extras.weight_decay)
 
 
 def _is_small(bucket: Bucket) -> bool:

@@ -59,7 +59,7 @@ def as_weight_decay(share: Any, lr: float) -> float | None:
 @contextmanager
 def centred(bucket: Bucket) -> Iterator[None]:
     """Inside this block the weights hold θ − θ₀, so that ordinary decay pulls them toward θ₀."""
-    if not bucket.anchors:
+    if not (bucket.anchors and (bucket.shrinks or bucket.l2)):
         yield
         return
     torch._foreach_sub_(bucket.params, bucket.anchors)
