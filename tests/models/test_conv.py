@@ -106,13 +106,13 @@ def test_toom_cook_is_exact_with_every_derivative(convolve, shape):
     assert torch.autograd.gradgradcheck(convolve, (maps, kernel), fast_mode=True)
 
 
-@pytest.mark.parametrize("side", [1, 2, 4, 8])
-def test_autocast_rounds_no_worse_than_bfloat16(side):
-    conv, images = conv3x3(16, 16), torch.randn(MIN_BATCH, 16, side, side)
-    with torch.autocast("cpu", torch.bfloat16):
-        output = conv(images)
-    assert output.dtype == torch.bfloat16
-    assert relative_error(output, F.conv2d(images, conv.weight, padding=1)) < 2**-8
+@pytest.mark.parametrize("side", [1, 2, 3, 4, 8, 9])
+@pytest.mark.parametrize(("kind", "stride"), [(conv3x3, 1), (conv3x3, 2), (projection, 2)])
+def test_autocast_rounds_no_worse_than_bfloat16(kind, stride, side):
+    conv, images = kind(16, 16, stride), torch.randn(MIN_BATCH + side % 2, 16, side, side)
+    conv.forward = torch.autocast("cpu", torch.bfloat16)(conv.forward)
+    assert conv(images).dtype == torch.bfloat16
+    assert_matches(conv, images, tolerance=2**-8)
 
 
 def test_trains_after_inference_mode():

@@ -60,6 +60,8 @@ class GPT(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.Sequential(*(Block(width, heads, dropout) for _ in range(layers)))
         self.norm = nn.LayerNorm(width, bias=False)
+        self.head = nn.Linear(width, num_classes, bias=False)
+        self.head.weight = self.token_embedding.weight
         for name, weight in self.named_parameters():
             if weight.ndim == 2:
                 # A layer adds two outputs to the stream. This scale keeps their sum alike at any depth.
@@ -71,7 +73,7 @@ class GPT(nn.Module):
         if length > len(positions):
             raise ValueError(f"{length} tokens do not fit in a context of {len(positions)}.")
         stream = self.blocks(self.dropout(self.token_embedding(tokens) + positions[:length]))
-        return F.linear(self.norm(stream), self.token_embedding.weight)  # the head is tied to the embedding
+        return self.head(self.norm(stream))
 
 
 def gpt(

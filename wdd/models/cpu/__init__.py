@@ -4,6 +4,8 @@ from torch import nn
 
 from wdd.models.cpu.conv import MIN_CHANNELS, Conv3x3, Projection, is_plain
 from wdd.models.cpu.stem import FusedStemResNet18
+from wdd.models.cpu.transformer import ProductAttention, TokenLinear
+from wdd.models.gpt import Attention
 from wdd.models.resnet import BasicBlock, ResNet18
 
 __all__ = ["speed_up"]
@@ -23,6 +25,10 @@ def speed_up(network: nn.Module) -> None:
             module.__class__ = Conv3x3
         elif isinstance(module, BasicBlock) and module.downsample and _is_stock_conv(module.downsample[0], 1):
             module.downsample[0].__class__ = Projection
+        elif type(module) is nn.Linear:
+            module.__class__ = TokenLinear
+        elif type(module) is Attention:
+            module.__class__ = ProductAttention
     if type(network) is ResNet18:
         network.__class__ = FusedStemResNet18
 

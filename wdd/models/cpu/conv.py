@@ -2,11 +2,18 @@
 
 import torch
 from torch import Tensor, nn
-from torch.backends import cpu, mkldnn
 from torch.nn import functional as F
 
 from wdd.models.cpu import toom_cook
-from wdd.models.cpu.products import convolve_across_batch, dense_matrix, nchw, nhwc, onednn_linear
+from wdd.models.cpu.products import (
+    convolve_across_batch,
+    dense_matrix,
+    is_cpu_batch,
+    nchw,
+    nhwc,
+    onednn_dtype,
+    onednn_linear,
+)
 
 # A smaller batch does not repay the cost of transforming the kernel.
 MIN_BATCH = 64
@@ -17,15 +24,13 @@ LARGE_SIDE = 64
 # With fewer channels the transforms cost more than the products that they save.
 MIN_CHANNELS = 64
 
-_X86_ONEDNN = mkldnn.is_available() and cpu.get_cpu_capability().startswith("AVX")
-
 
 class _ShortCutConv(nn.Conv2d):
     """Runs `_short_cut` on a CPU, and torch's convolution elsewhere or once its settings are edited."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102, TorchScript skips only a branch on this alone
-            if is_cpu_batch(input) and is_plain(self):
+            if is_cpu_batch(input, ndim=4) and is_plain(self):
                 return self._short_cut(input)
         return self._conv_forward(input, self.weight, self.bias)
 
@@ -40,16 +45,18 @@ class Conv3x3(_ShortCutConv):
         height, width = input.shape[2:]
         side, stride = max(height, width), self.stride[0]
         maps, kernel = nhwc(input), nhwc(self.weight)
-        onednn = suits_onednn(input)
-        if onednn and stride == 1 and 1 < side <= toom_cook.MAX_SIDE:
-            return nchw(toom_cook.convolve_whole(maps, kernel))
-        if onednn and stride == 1 and min(height, width) > toom_cook.MAX_SIDE and side <= LARGE_SIDE:
-            return nchw(toom_cook.convolve_rows(maps, kernel))
+        dtype = short_cut_dtype(input)
+        # In bfloat16 Toom-Cook would double the rounding errors, to save a fifth of the time at most.
+        if dtype == torch.float32 and stride == 1:
+            if 1 < side <= toom_cook.MAX_SIDE:
+                return nchw(toom_cook.convolve_whole(maps, kernel))
+            if min(height, width) > toom_cook.MAX_SIDE and side <= LARGE_SIDE:
+                return nchw(toom_cook.convolve_rows(maps, kernel))
         if side <= 2:
-            linear = onednn_linear if onednn else F.linear
+            linear = onednn_linear if dtype == torch.float32 else F.linear
             output = linear(maps.flatten(1), dense_matrix(kernel, height, width, stride))
             return _as_maps(output, input, self)
-        if onednn and stride > 1 and side <= SMALL_SIDE:
+        if side <= SMALL_SIDE and (dtype == torch.bfloat16 or (dtype and stride > 1)):
             return nchw(convolve_across_batch(maps, kernel, stride))
         return self._conv_forward(input, self.weight, None)
 
@@ -60,7 +67,7 @@ class Projection(_ShortCutConv):
     def _short_cut(self, input: Tensor) -> Tensor:
         # This gives the gradient the weight's own strides on the axes of length 1 too, as DDP expects.
         weight = self.weight.as_strided(self.weight.shape, self.weight.stride())
-        if suits_onednn(input) and max(input.shape[2:]) <= SMALL_SIDE:
+        if short_cut_dtype(input) and max(input.shape[2:]) <= SMALL_SIDE:
             pixels = nhwc(F.avg_pool2d(input, 1, self.stride)).flatten(0, 2)  # Slicing is slower backwards.
             return _as_maps(onednn_linear(pixels, weight.flatten(1)), input, self)
         return F.conv2d(input, weight, stride=self.stride)
@@ -77,23 +84,9 @@ def is_plain(conv: nn.Conv2d) -> bool:
     )
 
 
-def is_cpu_batch(input: Tensor) -> bool:
-    """False also under a tracer, which would keep one shape's short cut for every shape."""
-    return isinstance(input, Tensor) and input.is_cpu and not torch.jit.is_tracing() and input.ndim == 4
-
-
-def suits_onednn(input: Tensor) -> bool:
-    """Whether oneDNN will run this batch eagerly in full float32, which the CPU's short cuts are made for."""
-    return bool(
-        not torch.compiler.is_compiling()
-        and input.is_cpu
-        and input.dtype == torch.float32
-        and len(input) >= MIN_BATCH
-        and _X86_ONEDNN
-        and mkldnn.enabled
-        and mkldnn.conv.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
-        and not torch.is_autocast_enabled("cpu")
-    )
+def short_cut_dtype(input: Tensor) -> torch.dtype | None:
+    """The type that oneDNN will multiply this batch in, if it is one that the short cuts are made for."""
+    return onednn_dtype(input) if len(input) >= MIN_BATCH else None
 
 
 def _as_maps(output: Tensor, input: Tensor, conv: nn.Conv2d) -> Tensor:

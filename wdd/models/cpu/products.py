@@ -1,4 +1,4 @@
-"""Convolutions of small maps, arranged so that no work goes into the padding.
+"""Products on oneDNN, and convolutions of small maps that are arranged so that no work goes into the padding.
 
 A 3×3 kernel on a 1×1 map meets eight zeros and one value, and on a 2×2 map five zeros and four values. Stock
 kernels multiply many of those zeros, and fill their vector registers along rows that are too short for it.
@@ -9,7 +9,29 @@ from math import gcd
 
 import torch
 from torch import Tensor
+from torch.backends import cpu, mkldnn
 from torch.nn import functional as F
+
+_X86_ONEDNN = mkldnn.is_available() and cpu.get_cpu_capability().startswith("AVX")
+_NATIVE_BFLOAT16 = _X86_ONEDNN and torch.cpu._is_avx512_bf16_supported()
+
+
+def is_cpu_batch(input: Tensor, ndim: int) -> bool:
+    """False also under a tracer, which would keep one shape's short cut for every shape."""
+    is_dense = isinstance(input, Tensor) and input.layout == torch.strided and not input.is_nested
+    return is_dense and input.is_cpu and not torch.jit.is_tracing() and input.ndim == ndim
+
+
+def onednn_dtype(input: Tensor) -> torch.dtype | None:
+    """float32 or bfloat16, if oneDNN will multiply this CPU tensor natively in that type, uncompiled."""
+    if torch.compiler.is_compiling() or not (_X86_ONEDNN and mkldnn.enabled):
+        return None
+    if torch.is_autocast_enabled("cpu") and input.dtype != torch.float64:
+        return (
+            torch.bfloat16 if _NATIVE_BFLOAT16 and torch.get_autocast_dtype("cpu") == torch.bfloat16 else None
+        )
+    is_exact = mkldnn.conv.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+    return torch.float32 if input.dtype == torch.float32 and is_exact else None
 
 
 def nhwc(tensor: Tensor) -> Tensor:
@@ -20,7 +42,7 @@ def nchw(tensor: Tensor) -> Tensor:
     return tensor.permute(0, 3, 1, 2)
 
 
-def onednn_linear(rows: Tensor, matrix: Tensor, groups: int = 1) -> Tensor:
+def onednn_linear(rows: Tensor, matrix: Tensor, bias: Tensor | None = None, groups: int = 1) -> Tensor:
     """`F.linear`, or `groups` of them side by side, as a 1×1 convolution whose pixels are the rows.
 
     On x86 torch gives convolutions to oneDNN, which is fast on every make of CPU, and matrix products to MKL,
@@ -30,7 +52,7 @@ def onednn_linear(rows: Tensor, matrix: Tensor, groups: int = 1) -> Tensor:
     images = gcd(len(rows), 2)
     grid = rows.reshape(images, -1, gcd(len(rows) // images, 32), rows.shape[1])
     # Dilation does nothing to a 1×1 kernel, but without it torch gives so few images to MKL on one thread.
-    output = F.conv2d(nchw(grid), nchw(matrix[:, None, None]), dilation=2, groups=groups)
+    output = F.conv2d(nchw(grid), nchw(matrix[:, None, None]), bias, dilation=2, groups=groups)
     return nhwc(output).reshape(len(rows), -1)
 
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from wdd.models.cpu.conv import is_cpu_batch, suits_onednn
+from wdd.models.cpu.conv import short_cut_dtype
+from wdd.models.cpu.products import is_cpu_batch
 from wdd.models.resnet import ResNet18
 
 _CHUNK_PIXELS = 2**16
@@ -26,12 +27,16 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 
 class FusedStemResNet18(ResNet18):
-    """Runs its stem as `fused_stem` where that is quicker."""
+    """Runs its stem as `fused_stem` in float32. In bfloat16 the stock layers are as quick."""
 
     def stem(self, images: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # TorchScript skips only a branch on this alone
             layers = self.conv1, self.bn1, self.maxpool
-            if is_cpu_batch(images) and suits_onednn(images) and _can_fuse(images, *layers):
+            if (
+                is_cpu_batch(images, ndim=4)
+                and short_cut_dtype(images) == torch.float32
+                and _can_fuse(images, *layers)
+            ):
                 return fused_stem(images.contiguous(memory_format=torch.channels_last), self.conv1, self.bn1)
         return self.maxpool(self.bn1(self.conv1(images)))
 
