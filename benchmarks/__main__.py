@@ -14,6 +14,8 @@ PARTS = {
     "epoch": "training:epoch",
     "rules": "training:rules",
     "shapes": "training:shapes",
+    "bfloat16": "training:bfloat16",
+    "text": "training:text",
     "host": "host:host",
     "optimizers": "optimizers:optimizers",
     "monitors": "monitors:monitors",

@@ -1,6 +1,6 @@
-"""Two stock PyTorch training loops to time wdd against. Neither uses anything from wdd.
+"""Stock PyTorch training loops to time wdd against. They use nothing from wdd, and train with AdamW.
 
-Both take images as uint8 (count, height, width, 3) and labels as int64, and train with AdamW at its defaults.
+Images are uint8 (count, height, width, 3). Labels and tokens are int64.
 """
 
 import warnings
@@ -76,9 +76,9 @@ class Plain:
 class Tuned:
     """An expert's loop: data normalised once on the device, channels-last, fused AdamW, and no waiting.
 
-    On CUDA it adds bfloat16, cuDNN's benchmarking and, when `compiled`, CUDA graphs. Time both settings of
-    `compiled` and keep the faster. Leave out the first epoch, which compiles, and on CUDA the next two, which
-    record the graphs of the short last batches.
+    `bfloat16` is a choice on a CPU. On CUDA it always adds that, with cuDNN's benchmarking and, when
+    `compiled`, CUDA graphs. Time each setting, and keep the fastest. Omit the first epoch, which compiles,
+    and on CUDA the next two, which record the graphs of the short last batches.
     """
 
     def __init__(
@@ -91,10 +91,12 @@ class Tuned:
         make_network: Callable[[], nn.Module],
         device: torch.device | str,
         compiled: bool = False,
+        bfloat16: bool = False,
     ) -> None:
         self.batch_size = batch_size
         self.device = torch.device(device)
         self.cuda = self.device.type == "cuda"
+        self.bfloat16 = bfloat16 or self.cuda
         self.train_images, self.train_labels = self._normalised(train_images), train_labels.to(self.device)
         self.test_images, self.test_labels = self._normalised(test_images), test_labels.to(self.device)
         self.network = make_network().to(self.device, memory_format=torch.channels_last)
@@ -125,10 +127,10 @@ class Tuned:
     def _normalised(self, images: Tensor) -> Tensor:
         mean, std = (255 * torch.tensor(values, device=self.device) for values in (MEAN, STD))
         normalised = images.to(self.device, torch.float32).sub_(mean).div_(std)
-        return normalised.bfloat16() if self.cuda else normalised
+        return normalised.bfloat16() if self.bfloat16 else normalised
 
     def _logits(self, images: Tensor) -> Tensor:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.cuda):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
             return self.network(images.permute(0, 3, 1, 2)).float()
 
     def _loss(self, images: Tensor, labels: Tensor) -> Tensor:
@@ -136,3 +138,49 @@ class Tuned:
 
     def _count_wrong(self, images: Tensor, labels: Tensor) -> Tensor:
         return (self._logits(images).argmax(1) != labels).sum()
+
+
+class TunedText:
+    """An expert's loop for a language model: tokens on the device, clipping, fused AdamW, and no waiting."""
+
+    def __init__(
+        self,
+        train_tokens: Tensor,
+        test_windows: Tensor,
+        steps: int,
+        batch_size: int,
+        make_network: Callable[[], nn.Module],
+        device: torch.device | str,
+        compiled: bool = False,
+        bfloat16: bool = False,
+    ) -> None:
+        """Each row of `test_windows` is a window and the token after it."""
+        self.steps, self.batch_size, self.device = steps, batch_size, torch.device(device)
+        cuda = self.device.type == "cuda"
+        self.bfloat16 = bfloat16 or cuda
+        self.test_windows = test_windows.to(device)
+        self.train_windows = train_tokens.to(device).unfold(0, test_windows.shape[1], 1)
+        self.network = make_network().to(device)
+        self.weights = list(self.network.parameters())
+        self.optimizer = torch.optim.AdamW(self.weights, fused=True)
+        mode = "reduce-overhead" if cuda else None
+        self.loss = torch.compile(self._loss, mode=mode, dynamic=False) if compiled else self._loss
+
+    def epoch(self) -> float:
+        """Train for `steps`, and return the test loss."""
+        self.network.train()
+        for starts in torch.randint(
+            len(self.train_windows), (self.steps, self.batch_size), device=self.device
+        ):
+            self.optimizer.zero_grad()
+            self.loss(self.train_windows[starts]).backward()
+            nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
+            self.optimizer.step()
+        self.network.eval()
+        with torch.no_grad():
+            total = sum(self.loss(batch) * len(batch) for batch in self.test_windows.split(self.batch_size))
+        return float(total) / len(self.test_windows)
+
+    def _loss(self, windows: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
+            return F.cross_entropy(self.network(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())

@@ -1,36 +1,51 @@
 """Epochs of `wdd fit`, with its monitors on, timed in turn with the stock loops of baselines.py."""
 
 import pkgutil
+import random
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import lightning
 import torch
 from torch import nn
 
-from benchmarks.baselines import Plain, Tuned
+import wdd
+from benchmarks.baselines import Plain, Tuned, TunedText
 from benchmarks.figures import ratio, spread
 from benchmarks.fitting import fit_quietly
-from wdd.data import ImageSettings, load_images
+from wdd.data import ImageSettings, Place, TextSettings, load_images, load_text
 from wdd.decay.rules import RULES
 
-BASELINES = {"tuned_eager": Tuned, "tuned_compiled": partial(Tuned, compiled=True), "plain": Plain}
-TUNED = ("tuned_eager", "tuned_compiled")
+# The arguments of each tuned loop. A case is held against the fastest of those that it names.
+TUNED = {
+    "tuned_eager": {},
+    "tuned_compiled": {"compiled": True},
+    "tuned_eager_bfloat16": {"bfloat16": True},
+    "tuned_compiled_bfloat16": {"compiled": True, "bfloat16": True},
+}
+FLOAT32 = ("tuned_eager", "tuned_compiled")
+BFLOAT16 = {"trainer.precision": "bf16-mixed"}
 
 
 @dataclass(frozen=True)
 class Case:
-    """`steps` cuts an epoch to that many batches, and its test pass to a fifth as many, as in CIFAR-10."""
+    """`steps` cuts an epoch to that many batches, and its test pass to a fifth as many, as in CIFAR-10.
+
+    For `text`, an epoch is the `steps` between two evaluations.
+    """
 
     flags: dict[str, Any] = field(default_factory=dict)
-    baselines: tuple[str, ...] = TUNED
+    baselines: tuple[str, ...] = FLOAT32
     steps: int | None = None
     rounds: int = 5
     denormals: bool = False
+    text: bool = False
 
 
 class TakeTurns(lightning.Callback):
@@ -41,13 +56,8 @@ class TakeTurns(lightning.Callback):
     seconds: ClassVar[dict[str, list[float]]]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        flags = self.flags
-        of_data = {flag[len("data.") :]: value for flag, value in flags.items() if flag.startswith("data.")}
-        data = load_images(ImageSettings(**of_data))
-        splits = [(split.images.expand(-1, -1, -1, 3), split.labels) for split in (data.train, data.test)]
-        network = partial(_stock_network, flags, len(data.classes))
-        arguments = (*splits[0], *splits[1], data.settings.batch_size, network, pl_module.device)
-        self._loops = {name: BASELINES[name](*arguments) for name in self.case.baselines}
+        build = _text_loop if self.case.text else _image_loop
+        self._loops = {name: build(name, self.flags, pl_module.device) for name in self.case.baselines}
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.current_epoch:
@@ -69,10 +79,38 @@ def _timed(epoch: Callable[[], float]) -> float:
     return time.perf_counter() - began
 
 
+def _section(flags: dict[str, Any], prefix: str) -> dict[str, Any]:
+    return {flag.removeprefix(prefix): value for flag, value in flags.items() if flag.startswith(prefix)}
+
+
+def _image_loop(name: str, flags: dict[str, Any], device: torch.device) -> Plain | Tuned:
+    data = load_images(ImageSettings(**_section(flags, "data.")))
+    train, test = ((split.images.expand(-1, -1, -1, 3), split.labels) for split in (data.train, data.test))
+    arguments = (
+        *train,
+        *test,
+        data.settings.batch_size,
+        partial(_stock_network, flags, data.num_outputs),
+        device,
+    )
+    return Tuned(*arguments, **TUNED[name]) if name in TUNED else Plain(*arguments)
+
+
+def _text_loop(name: str, flags: dict[str, Any], device: torch.device) -> TunedText:
+    """`wdd.gpt` is made of stock layers. Only `fit` gives it other kernels."""
+    data = load_text(TextSettings(**_section(flags, "data.")))
+    test = torch.cat([torch.cat([x, y[:, -1:]], dim=1) for x, y, _ in data.held_out_batches(Place())])
+    train, steps = torch.from_numpy(data.train.values).long(), flags["trainer.val_check_interval"]
+    network = partial(wdd.gpt, data.num_outputs, data.settings.context)
+    return TunedText(train, test, steps, data.settings.batch_size, network, device, **TUNED[name])
+
+
 def _stock_network(flags: dict[str, Any], classes: int) -> nn.Module:
+    arguments = _section(flags, "model.network_args.")
+    stem = arguments.pop("stem", None)
     name = flags.get("model.network", "torchvision.models.resnet18")
-    network = pkgutil.resolve_name(name)(num_classes=classes)
-    if flags.get("model.network_args.stem") == "cifar":
+    network = pkgutil.resolve_name(name)(num_classes=classes, **arguments)
+    if stem == "cifar":
         network.conv1, network.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
     return network
 
@@ -95,18 +133,22 @@ def time_case(case: Case, source: str, device: str) -> dict[str, Any]:
     flags = {
         "data.source": source,
         "trainer.accelerator": device,
-        "trainer.max_epochs": warm_up + case.rounds,
         # The clock runs through the baselines' turns too, and would make wdd save in every one of its own.
         "checkpoint_seconds": 3600,
     }
-    if case.steps:
+    epochs = warm_up + case.rounds
+    if case.text:
+        flags |= {"trainer.max_steps": epochs * case.steps, "trainer.val_check_interval": case.steps}
+    else:
+        flags["trainer.max_epochs"] = epochs
+    if case.steps and not case.text:
         images = case.steps * case.flags.get("data.batch_size", 512)
         flags |= {"data.train_size": images, "data.test_size": images // 5}
     flags |= case.flags | {"trainer.callbacks": f"{__name__}.TakeTurns"}
     TakeTurns.case, TakeTurns.seconds = case, {name: [] for name in ("wdd", *case.baselines)}
     TakeTurns.flags = flags
     torch.compiler.reset()
-    fit_quietly(flags)
+    fit_quietly(flags, "gpt.yaml" if case.text else "adamw.yaml")
     seconds = {name: values[warm_up:] for name, values in TakeTurns.seconds.items()}
     rivals = {name: seconds[name] for name in case.baselines if name not in TUNED}
     rivals["tuned"] = min((seconds[name] for name in case.baselines if name in TUNED), key=statistics.median)
@@ -118,7 +160,7 @@ def time_case(case: Case, source: str, device: str) -> dict[str, Any]:
 
 def epoch(source: str, device: str) -> dict[str, Any]:
     """The paper's epoch: 98 steps and a test pass."""
-    return time_case(Case(baselines=tuple(BASELINES)), source, device)
+    return time_case(Case(baselines=(*FLOAT32, "plain")), source, device)
 
 
 def rules(source: str, device: str) -> dict[str, Any]:
@@ -134,6 +176,8 @@ def rules(source: str, device: str) -> dict[str, Any]:
 
 def shapes(source: str, device: str) -> dict[str, Any]:
     """Work that is not the paper's."""
+    vit = {"image_size": 32, "patch_size": 4, "num_layers": 4, "num_heads": 4}
+    widths = {"hidden_dim": 192, "mlp_dim": 768}
     cases = {
         "cifar_stem": ({"model.network_args.stem": "cifar", "data.batch_size": 128}, 5),
         "28_pixels": ({"data.image_size": 28}, 5),
@@ -141,8 +185,38 @@ def shapes(source: str, device: str) -> dict[str, Any]:
         "batch_128": ({"data.batch_size": 128}, 15),
         "batch_2048": ({"data.batch_size": 2048}, 2),
         "resnet34": ({"model.network": "torchvision.models.resnet34", "data.batch_size": 256}, 5),
+        "small_vit": (
+            {"model.network": "torchvision.models.VisionTransformer", "data.batch_size": 128}
+            | {f"model.network_args.{name}": value for name, value in (vit | widths).items()},
+            5,
+        ),
     }
     return {
         name: time_case(Case(flags, steps=steps, rounds=3), source, device)
         for name, (flags, steps) in cases.items()
     }
+
+
+def bfloat16(source: str, device: str) -> dict[str, Any]:
+    """`bf16-mixed` on short epochs, against the fastest stock loop in either precision."""
+    cases = {
+        "paper": ({}, 10),
+        "cifar_stem": ({"model.network_args.stem": "cifar", "data.batch_size": 128}, 5),
+    }
+    return {
+        name: time_case(Case(flags | BFLOAT16, tuple(TUNED), steps, rounds=3), source, device)
+        for name, (flags, steps) in cases.items()
+    }
+
+
+def text(source: str, device: str) -> dict[str, Any]:
+    """`gpt.yaml` on random characters of Shakespeare's 65 kinds, with its share of held-out tokens a step."""
+    steps, scored = 100, {"data.test_size": 22_300}
+    cases = {"float32": (scored, FLOAT32), "bfloat16": (scored | BFLOAT16, tuple(TUNED))}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "text.txt")
+        path.write_bytes(bytes(random.Random(0).choices(range(32, 97), k=10**6)))
+        return {
+            name: time_case(Case(flags, baselines, steps, rounds=3, text=True), str(path), device)
+            for name, (flags, baselines) in cases.items()
+        }
