@@ -13,6 +13,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from wdd.cli import main
+from wdd.config.arguments import read_layers
+from wdd.training.launch import read_launch
 
 REPOSITORY = Path(__file__).parents[1]
 TINY = ["--config", "demo.yaml", "--config", str(REPOSITORY / "tests" / "tiny.yaml")]
@@ -21,6 +23,15 @@ AUGMENTED = ["--data.crop_padding", "1", "--data.flip", "true"]
 
 def wdd(*arguments):
     return main([str(argument) for argument in arguments])
+
+
+def config_of(*arguments):
+    """The `RunConfig` that `fit` makes of these arguments."""
+    return read_launch(read_layers([str(argument) for argument in arguments])).config
+
+
+def flags_of(*arguments):
+    return {entry.flag: entry.value for entry in config_of(*arguments).entries}
 
 
 def fit(folder, *arguments):
@@ -53,7 +64,7 @@ def finish(process, status=0):
 def fork(*arguments):
     """Start a command in a process that has wdd imported already."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["wdd.training.run", "torch._dynamo", "tests.running"])
+    context.set_forkserver_preload(["wdd.training.fit", "torch._dynamo", "tests.running"])
     process = context.Process(target=_exit_with, args=(Path.cwd(), dict(os.environ), arguments))
     process.start()
     return process

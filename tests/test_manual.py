@@ -8,9 +8,8 @@ import pytest
 import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 
-from tests.running import REPOSITORY, curves, wdd
+from tests.running import REPOSITORY, config_of, curves, wdd
 from wdd.sweep.study import read_study
-from wdd.training.setup import read_setup
 
 pytestmark = pytest.mark.usefixtures("workplace")
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -48,7 +47,7 @@ def test_the_readmes_snippets_work_in_a_project_that_has_nothing_else_of_wdd():
 def test_the_manuals_config_and_study_are_valid():
     Path("mine.yaml").write_text(blocks("docs/configuration.md", "yaml")[0])
     Path("study.yaml").write_text(blocks("docs/sweeps.md", "yaml")[0])
-    assert read_setup(["--config", "mine.yaml"]).schedule.warmup_epochs == 5
+    assert config_of("--config", "mine.yaml").schedule.warmup_epochs == 5
     assert [len(arm.axes) for arm in read_study("study.yaml", []).arms] == [3, 4]
 
 

@@ -13,22 +13,31 @@ if TYPE_CHECKING:
     from wdd.models.resnet import resnet18
     from wdd.optim import SGD, Adam, Combined, Decayed, decay_groups
     from wdd.runs.tables import load_runs
+    from wdd.tasks.images import Classifier, ImageDataModule
+    from wdd.tasks.task import Task
+    from wdd.tasks.text import LanguageModel
+    from wdd.training.fit import fit
 
 __version__ = "0.1.0"
 __all__ = [
     "SGD",
     "Adam",
+    "Classifier",
     "Combined",
     "DecaySchedule",
     "Decayed",
+    "ImageDataModule",
+    "LanguageModel",
     "PowerRule",
     "Rule",
     "Schedule",
     "Step",
+    "Task",
     "TensorData",
     "callbacks",
     "convert_weight_decay",
     "decay_groups",
+    "fit",
     "gpt",
     "load_runs",
     "report",
@@ -50,6 +59,11 @@ _HOMES = {
     "convert_weight_decay": "decay.convert",
     "load_runs": "runs.tables",
     "resnet18": "models.resnet",
+    "Task": "tasks.task",
+    "Classifier": "tasks.images",
+    "ImageDataModule": "tasks.images",
+    "LanguageModel": "tasks.text",
+    "fit": "training.fit",
     "gpt": "models.gpt",
     "TensorData": "data.tensors",
 }

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from wdd.config.optimizer import OptimizerConfig
 from wdd.config.parser import Parser
 from wdd.decay.plot import figure_path, save_figure
 from wdd.decay.rules import Rule, Step, as_rule
 from wdd.decay.schedules import Schedule
-from wdd.decay.settings import rule_of
 from wdd.decay.wording import count, line, number
 from wdd.errors import require
 
@@ -198,7 +198,9 @@ def main(argv: list[str]) -> int:
     path, floor = figure_path(options.pop("plot")), options.pop("floor")
     require(0 <= floor <= 1, f"--floor must be between 0 and 1, not {floor}")
     names = options.pop("decay") or _PAPER_RULES
-    rules = [rule_of({"optimizer": "wdd.SGD", "optimizer.decay": name}) or name for name in names]
+    rules = [
+        OptimizerConfig.read({"optimizer": "wdd.SGD", "optimizer.decay": name}).rule or name for name in names
+    ]
     traces = demonstrate(rules, schedule=Schedule(floor=floor), **options)
     print(
         line("problem", f"logistic regression, {_SAMPLES} samples, {_FEATURES} weights, full-batch wdd.SGD")

@@ -7,18 +7,16 @@ from pathlib import Path
 import pytest
 
 import wdd as package
-from tests.running import REPOSITORY, metrics, result, wdd
-from wdd.training.setup import read_setup
+from tests.running import REPOSITORY, config_of, metrics, result, wdd
+from wdd.runs.identity import Identity
 
 pytestmark = pytest.mark.usefixtures("workplace")
 STORED = REPOSITORY / "tests" / "runs" / "format_1"
 
 
 def test_the_identity_of_a_shipped_config():
-    setup = read_setup(["--config", "adamw.yaml", "--trainer.precision", "32-true"])
-    assert setup.identity("f00d") == "ffdf3b508db3bd89"
-    setup.flags["schedule.new_option"] = setup.defaults["schedule.new_option"] = 1
-    assert setup.identity("f00d") == "ffdf3b508db3bd89"
+    config = config_of("--config", "adamw.yaml", "--trainer.precision", "32-true")
+    assert Identity.of(config, "f00d").digest(config.defaults) == "ffdf3b508db3bd89"
 
 
 def test_a_stored_checkpoint_goes_on_to_its_stored_result():

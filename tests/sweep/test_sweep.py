@@ -22,15 +22,15 @@ from tests.running import (
     wdd,
 )
 from wdd.config.arguments import Layer, read_layers
-from wdd.data import load_data
 from wdd.sweep import launch as launching
 from wdd.sweep import worker
 from wdd.sweep.plan import plan_runs
 from wdd.sweep.study import read_study
 from wdd.sweep.supervisor import Supervisor
-from wdd.training.module import Classifier
-from wdd.training.setup import resolve
+from wdd.tasks.images import Classifier
+from wdd.training.cli import complete_config
 from wdd.training.stopping import StopRequest
+from wdd.training.task import DataCache
 
 pytestmark = pytest.mark.usefixtures("workplace")
 SWEEP = Path("lightning_logs/study")
@@ -42,7 +42,8 @@ def write_study(**content):
 
 
 def planned(name="study.yaml", *flags):
-    return plan_runs(read_study(name, read_layers(list(flags))), SWEEP, "32-true", here=True)
+    plan = plan_runs(read_study(name, read_layers(list(flags))), SWEEP, {"trainer.precision": 32}, here=True)
+    return [(each.run, each.identity.settings) for each in plan]
 
 
 def ended(sweep=SWEEP):
@@ -87,15 +88,17 @@ def test_the_planner_gives_each_run_the_settings_that_fit_would():
     write_study(grid=grid, seeds=[0, 5])
     runs = planned()
     assert len(runs) == 64
-    for task, settings in runs[::7]:
-        assert json.dumps(resolve([Layer(task.shared | task.own)]).settings) == json.dumps(settings)
+    for run, settings in runs[::7]:
+        assert json.dumps(
+            complete_config([Layer(run.flags | {"seed_everything": run.seed})]).settings
+        ) == json.dumps(settings)
 
 
 def test_identity_follows_the_mathematics_alone():
     write_study(grid={"optimizer.weight_decay": [1, 1.0, 0.5]})
 
     def identities(*flags):
-        return {task.identity for task, _ in planned("study.yaml", *flags)}
+        return {run.digest for run, _ in planned("study.yaml", *flags)}
 
     assert len(base := identities()) == 2
     assert identities("--trainer.log_every_n_steps=1", "--name=other", "--schedule.floor=0") == base
@@ -114,7 +117,7 @@ def test_identity_follows_the_mathematics_alone():
     [
         (
             {"grid": {"optimizer.weight_decay": [1, 100]}},
-            "wd=100: --optimizer.weight_decay 100 at lr 0.01 gives d = 1",
+            "study.yaml: --optimizer.weight_decay 100 at lr 0.01 gives d = 1",
         ),
         ({"grid": {"optimizer.lr": [1e-3, -1]}}, "--optimizer.lr must be above 0"),
         ({"grid": {"optimizer.lr": [1e-3, "0,01"]}}, "--optimizer.lr cannot be '0,01'"),
@@ -222,8 +225,8 @@ def test_time_left_counts_from_the_launch(monkeypatch):
     monkeypatch.setattr(launching, "progress_bar", lambda: bar)
     write_study(seeds=[0, 1])
     with launching._progress(total=7, pending=6) as on_settled:
-        for now[0], (task, _) in zip((7199, 7200), planned(), strict=True):
-            on_settled(task)
+        for now[0], (run, _) in zip((7199, 7200), planned(), strict=True):
+            on_settled(run)
     assert bar.tasks[0].time_remaining == pytest.approx(2 * 7200, abs=1)
 
 
@@ -235,7 +238,7 @@ def test_a_worker_is_no_rank_of_srun_and_knows_when_it_kept_nothing(monkeypatch)
     SWEEP.mkdir(parents=True)
     stop, progressed = StopRequest(), []
 
-    def on_settled(task):
+    def on_settled(run):
         progressed.append(supervisor.has_progressed)
         supervisor.has_progressed = False
 
@@ -298,8 +301,8 @@ def test_a_worker_frees_each_run_before_the_next():
         return sum(type(each) is Classifier for each in gc.get_objects())
 
     write_study()
-    ((task, _),) = planned()
+    ((run, _),) = planned()
     gc.collect()
     before = alive()
-    assert worker._attempt(task, StopRequest(), load_data)
-    assert (task.folder.has_ended, alive()) == (True, before)
+    assert worker._attempt(run, StopRequest(), DataCache(1))
+    assert (run.folder.has_ended, alive()) == (True, before)

@@ -17,9 +17,11 @@ from tests.running import (
     TINY,
     assert_same_run,
     checkpoint,
+    config_of,
     curves,
     finish,
     fit,
+    flags_of,
     fork,
     launch,
     metrics,
@@ -27,8 +29,7 @@ from tests.running import (
     wdd,
 )
 from wdd.data import DataSettings, TrainBatches, load_data
-from wdd.training.network import ModelSettings, build_network
-from wdd.training.setup import read_setup
+from wdd.tasks.networks import build_network
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -125,7 +126,7 @@ def test_config_yaml_alone_repeats_a_run_in_a_new_folder():
     ],
 )
 def test_each_shipped_config_is_the_papers_recipe(config, optimizer, decay, lr, weight_decay):
-    flags = read_setup(["--config", f"{config}.yaml"]).flags
+    flags = flags_of("--config", f"{config}.yaml")
     assert [flags[f"optimizer{key}"] for key in ("", ".decay", ".lr", ".weight_decay")] == [
         f"wdd.{optimizer}", decay, lr, weight_decay
     ]  # fmt: skip
@@ -211,10 +212,9 @@ def test_a_log_whose_encoding_has_no_greek(monkeypatch):
 
 def test_printed_settings_repeat_the_run(capsys):
     arguments = [*TINY, "--trainer.callbacks+=LearningRateMonitor", "--name", "my.help"]
-    with pytest.raises(SystemExit, match="0"):
-        wdd("fit", *arguments, "--print_config")
+    assert wdd("fit", *arguments, "--print_config") == 0
     Path("printed.yaml").write_text(capsys.readouterr().out)
-    assert read_setup(["--config", "printed.yaml"]).config == read_setup(arguments).config
+    assert config_of("--config", "printed.yaml").as_dict() == config_of(*arguments).as_dict()
 
 
 @pytest.mark.parametrize(
@@ -293,5 +293,5 @@ def test_help_is_short_has_an_example_and_imports_no_torch(command):
 
 def test_a_factory_that_shares_its_modules_name_is_found():
     with torch.device("meta"):
-        network = build_network(ModelSettings("torchvision.models.alexnet"), num_classes=7)
+        network = build_network("torchvision.models.alexnet", {}, {"num_classes": 7})
     assert network.classifier[-1].out_features == 7

@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.running import TINY, fit, wdd
+from tests.running import TINY, config_of, fit, flags_of, wdd
 from wdd.training.optimizers import build_optimizer
-from wdd.training.setup import read_setup
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -40,7 +39,7 @@ def refusal(capsys, *arguments):
         ("optimizer.decay", "nowhere.Rule", "nowhere"),
         ("optimizer", "torch.optim.Adum", "Adum"),
         ("optimizer", "torch.optim.SparseAdam", "dense gradients"),
-        ("schedule.shape", "linear", "cosine"),
+        ("schedule.shape", "sine", "cosine"),
         ("schedule.floor", "2", "between 0 and 1"),
         ("schedule.warmup_epochs", "3", "not shorter than the run"),
         ("model.network", "nowhere.Net", "nowhere"),
@@ -134,8 +133,8 @@ def test_a_bad_file_is_named_with_its_cause(capsys, content, cause):
 )
 def test_a_file_as_people_save_it(content):
     Path("my config.yml").write_bytes(content.encode())
-    assert read_setup(["--config", "adamw", "--config", "my config.yml"]).settings == (
-        read_setup(["--config", "adamw.yaml", "--optimizer.lr=0.002"]).settings
+    assert config_of("--config", "adamw", "--config", "my config.yml").settings == (
+        config_of("--config", "adamw.yaml", "--optimizer.lr=0.002").settings
     )
 
 
@@ -144,7 +143,7 @@ def test_a_file_as_people_save_it(content):
     [["--optimizer", "torch.optim.SGD"], ["--config", '{"optimizer": {"class_path": "torch.optim.SGD"}}']],
 )
 def test_no_value_crosses_from_one_optimizer_class_to_another(change):
-    flags = read_setup(["--config", "sgdw.yaml", *change]).flags
+    flags = flags_of("--config", "sgdw.yaml", *change)
     own = torch.optim.SGD([torch.ones(1)]).defaults
     assert (flags["optimizer.lr"], flags["optimizer.weight_decay"]) == (own["lr"], own["weight_decay"])
 
@@ -152,21 +151,21 @@ def test_no_value_crosses_from_one_optimizer_class_to_another(change):
 def test_no_argument_crosses_from_one_network_to_another():
     arguments = ["--config", "adamw.yaml", "--config", "stem.yaml"]
     Path("stem.yaml").write_text("model: {network: wdd.resnet18, network_args: {stem: cifar}}")
-    assert read_setup(arguments).model.network_args == {"stem": "cifar"}
-    assert read_setup([*arguments, "--model.network", "wdd.resnet18"]).model.network_args == {"stem": "cifar"}
-    assert read_setup([*arguments, "--model.network", "torchvision.models.resnet34"]).model.network_args == {}
+    assert config_of(*arguments).model.network_args == {"stem": "cifar"}
+    assert config_of(*arguments, "--model.network", "wdd.resnet18").model.network_args == {"stem": "cifar"}
+    assert config_of(*arguments, "--model.network", "torchvision.models.resnet34").model.network_args == {}
 
 
 def test_a_network_gets_its_arguments_as_they_were_written():
     written = {"widths": {"stem": 8, "head": {"in": 4, "out": 2}}, "tag": "1e3", "act": "null", "pool": None}
     arguments = ["--config", "adamw.yaml", "--model.network_args", json.dumps(written)]
-    assert read_setup(arguments).model.network_args == written
+    assert config_of(*arguments).model.network_args == written
 
 
 def test_an_optimizer_gets_its_arguments_as_they_were_written():
     arguments = ["--optimizer.decay", "0.25", "--optimizer.scales", "{body: 2, head: 8}"]
-    flags = read_setup(["--optimizer", "tests.networks.Scaled", *arguments]).flags
-    assert build_optimizer(flags, [torch.ones(1)]).defaults["lr"] == 0.4
+    config = config_of("--optimizer", "tests.networks.Scaled", *arguments)
+    assert build_optimizer(config, torch.nn.Linear(1, 1)).defaults["lr"] == 0.4
 
 
 @pytest.mark.parametrize(
@@ -174,7 +173,7 @@ def test_an_optimizer_gets_its_arguments_as_they_were_written():
     [
         (["--optimizer", "null"], "no optimizer"),
         (["--optimizer.decay", "wdd.PowerRule"], "required: lr_power"),
-        (["--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitr=a"], "monitr is not a setting"),
+        (["--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitr=a"], "'monitr' is not accepted"),
         (["--trainer.callbacks+=NormMonitor"] * 2, "more than one"),
         (
             ["--model.network=torchvision.models.resnet18", "--model.network_args.weights=a"],
@@ -187,7 +186,7 @@ def test_flags_that_fail_together(capsys, arguments, cause):
 
 
 def test_names_and_paths_stay_text():
-    flags = read_setup(["--config", "adamw.yaml", "--name", "1e3", "--data.source", "010"]).flags
+    flags = flags_of("--config", "adamw.yaml", "--name", "1e3", "--data.source", "010")
     assert (flags["name"], flags["data.source"]) == ("1e3", str(Path("010").resolve()))
 
 

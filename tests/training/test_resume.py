@@ -23,7 +23,7 @@ from tests.running import (
 )
 from wdd.decay.rules import RULES
 from wdd.runs.folder import RunFolder
-from wdd.training.module import Classifier
+from wdd.tasks.images import Classifier
 
 pytestmark = pytest.mark.usefixtures("workplace")
 LAST = "run/checkpoints/last.ckpt"

@@ -1,1 +1,1 @@
-"""Config files and dotted flags, read without torch."""
+"""Config files and dotted flags in, one frozen `RunConfig` out. Nothing here needs torch."""

@@ -1,6 +1,8 @@
 """Finding and reading YAML files."""
 
 import re
+import zipfile
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,31 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[Any]:
+        if pair := _decimal_comma(node):
+            raise yaml.MarkedYAMLError(
+                problem=f"{pair} would be read as two numbers: write decimals with a point, "
+                "and put a space after each comma of a list",
+                problem_mark=node.start_mark,
+            )
+        return super().construct_sequence(node, deep)
+
     def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
         digits = node.value.replace("_", "")
         return int(digits) if re.fullmatch(r"[-+]?\d+", digits) else node.value
+
+
+def _decimal_comma(node: yaml.SequenceNode) -> str | None:
+    """A pair of elements that looks like one number, as in [0,01] or [0,1, 0,5]. [1,2,3] is a list."""
+    pairs = list(pairwise(node.value))
+    touching = [right.start_mark.index == left.end_mark.index + 1 for left, right in pairs]
+    spaces_elsewhere = not all(touching) and not any(map(all, pairwise(touching)))
+    for (left, right), touches in zip(pairs, touching, strict=True):
+        text = f"{left.value},{right.value}"
+        could_be_one = touches and re.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?", text)
+        if could_be_one and (spaces_elsewhere or re.match(r"0\d", right.value)):
+            return text
+    return None
 
 
 class _Dumper(yaml.SafeDumper):
@@ -40,6 +64,7 @@ for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver(
         "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
     )
+_Dumper.add_representer(tuple, _Dumper.represent_list)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
@@ -63,11 +88,19 @@ def dump_yaml(value: Any, **style: Any) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, **style)
 
 
+def as_text(value: Any) -> str:
+    """`value` as it would be typed after a flag."""
+    if isinstance(value, str):
+        return value
+    return dump_yaml(value, default_flow_style=True, width=2**20).removesuffix("...\n").strip()
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping in a YAML file."""
     try:
         content = parse_yaml(path.read_text(encoding="utf-8-sig"), path)
     except UnicodeDecodeError:
+        require(not zipfile.is_zipfile(path), f"{path} is a checkpoint, not a config: give it as --ckpt_path")
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     require(isinstance(content, dict), f"{path} must hold `key: value` lines")
     return content

@@ -1,5 +1,6 @@
 """Configs as flat mappings from dotted flags to values, which is how wdd stacks and compares them."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,12 +8,8 @@ from wdd.errors import require
 
 Flags = dict[str, Any]
 
-# Each flag that chooses a class, with the prefix of that class's own arguments.
-CHOICES = {
-    "optimizer": "optimizer",
-    "optimizer.decay": "optimizer.decay",
-    "model.network": "model.network_args",
-}
+# The flags that choose a class. Its arguments lie below the flag, but a network's in model.network_args.
+_CHOICE = re.compile(r"(groups\.[^.]+\.)?optimizer(\.optimizer)?(\.decay)?|model\.network")
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Flags:
@@ -31,12 +28,12 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> Flags:
     return flags
 
 
-def replaced_choices(below: Flags, above: Flags) -> list[str]:
-    """The flags at which `above` chooses another class than `below` does."""
+def _replaced_choices(below: Flags, above: Flags) -> list[str]:
+    """The prefix of the arguments of each class in `below` that `above` replaces."""
     return [
-        flag
-        for flag in CHOICES
-        if flag in below and flag in above and not _same_class(str(below[flag]), str(above[flag]))
+        "model.network_args." if flag == "model.network" else f"{flag}."
+        for flag in above
+        if flag in below and _CHOICE.fullmatch(flag) and not _same_class(str(below[flag]), str(above[flag]))
     ]
 
 
@@ -50,10 +47,8 @@ def stack(layers: Iterable[Flags], onto: Flags | None = None) -> Flags:
     """
     flags = dict(onto or {})
     for layer in layers:
-        for choice in replaced_choices(flags, layer):
-            flags = {
-                flag: value for flag, value in flags.items() if not flag.startswith(f"{CHOICES[choice]}.")
-            }
+        for prefix in _replaced_choices(flags, layer):
+            flags = {flag: value for flag, value in flags.items() if not flag.startswith(prefix)}
         for flag, value in layer.items():
             owner, _, index = flag.rpartition(".")
             if index.isdecimal():
@@ -68,29 +63,23 @@ def stack(layers: Iterable[Flags], onto: Flags | None = None) -> Flags:
     return flags
 
 
-def section(flags: Flags, name: str) -> Flags:
-    """The arguments directly under `name`.
-
-    >>> section({"schedule.floor": 0.1, "data.flip": True}, "schedule")
-    {'floor': 0.1}
-    """
-    prefix = f"{name}."
-    below = [flag for flag in flags if flag.startswith(prefix)]
-    return {key: flags[flag] for flag in below if "." not in (key := flag[len(prefix) :])}
-
-
 def nested(flags: Flags, name: str) -> dict[str, Any]:
     """All arguments under `name`, with their mappings put together again.
 
     >>> nested({"optimizer.lr": 0.1, "optimizer.scales.head": 2, "data.flip": True}, "optimizer")
     {'lr': 0.1, 'scales': {'head': 2}}
     """
-    arguments = section(flags, name)
+    prefix, arguments = f"{name}.", {}
     for flag in flags:
-        key, deeper, _ = flag.removeprefix(f"{name}.").partition(".")
-        if flag.startswith(f"{name}.") and deeper:
-            require(f"{name}.{key}" not in flags, f"--{name}.{key} is given both a value and keys of its own")
-            arguments[key] = nested(flags, f"{name}.{key}")
+        if flag.startswith(prefix):
+            key, deeper, _ = flag[len(prefix) :].partition(".")
+            if not deeper:
+                arguments[key] = flags[flag]
+                continue
+            require(
+                flags.get(prefix + key) is None, f"--{prefix}{key} is given both a value and keys of its own"
+            )
+            arguments[key] = nested(flags, prefix + key)
     return arguments
 
 

@@ -6,15 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from wdd.config.arguments import SECTIONS, TEXT_FLAGS, Layer, read_layers
+from wdd.config.arguments import TEXT_FLAGS, Layer, read_layers
+from wdd.config.fields import typed
 from wdd.config.files import parse_yaml
 from wdd.config.flags import Flags, stack
+from wdd.config.optimizer import OptimizerConfig
 from wdd.config.parser import Parser
+from wdd.config.run import SECTIONS, RunConfig
+from wdd.config.trainer import DEFAULT_EPOCHS
 from wdd.decay.forecast import Forecast, forecast
-from wdd.decay.length import DEFAULT_EPOCHS, total_steps
 from wdd.decay.plot import figure_path, plot_effective, save_figure
 from wdd.decay.rules import RULES
-from wdd.decay.settings import DEFAULTS, amount, known_optimizer, rule_of, schedule_of
 from wdd.decay.wording import line, number
 from wdd.errors import InputError, require
 from wdd.explain.answer import Answer
@@ -123,15 +125,17 @@ def _check_spelling(flag: str, layer: Layer) -> None:
 
 
 def _forecast(flags: Flags, epoch: Epoch) -> Forecast:
-    rule = rule_of({"optimizer": "wdd.Adam"} | flags)
+    config = RunConfig.read(
+        {"optimizer": "wdd.Adam"} | {flag: flags[flag] for flag in flags if _is_read(flag)}
+    )
+    rule = (optimizer := config.optimizers[0]).rule
     if rule is None:
         raise InputError(
             f"only a run can find out how {flags['optimizer']} decays: name its rule with --decay, "
             "or give the optimizer's full import path"
         )
-    known = DEFAULTS.get(known_optimizer(flags) or "")
-    defaults = {"optimizer.lr": known.lr, "optimizer.weight_decay": known.weight_decay} if known else {}
-    flags = defaults | flags
+    if "optimizer" in flags and optimizer.known_as:
+        flags = {"optimizer.lr": optimizer.lr, "optimizer.weight_decay": optimizer.weight_decay} | flags
     missing = [f"--{name}" for name in ("lr", "weight_decay") if f"optimizer.{name}" not in flags]
     require(not missing, f"give {' and '.join(missing)}{'' if epoch.of_fit else ', or a --config'}")
     lr = amount(flags, "optimizer.lr")
@@ -140,14 +144,23 @@ def _forecast(flags: Flags, epoch: Epoch) -> Forecast:
         rule,
         lr=lr,
         weight_decay=amount(flags, "optimizer.weight_decay"),
-        schedule=schedule_of(flags),
+        schedule=config.schedule,
         steps_per_epoch=epoch.steps(),
-        total_steps=total_steps(flags, epoch.steps()),
+        total_steps=config.trainer.total_steps(epoch.steps()),
     )
 
 
+def amount(flags: Flags, flag: str) -> float:
+    value = typed(flag, flags[flag], float)
+    require(
+        value is not None and 0 <= value < float("inf"),
+        f"--{flag} must be a number of at least 0, not {value}",
+    )
+    return value
+
+
 def _sgd_momentum(flags: Flags) -> float | None:
-    if not (known_optimizer(flags) or "").endswith(".SGD"):
+    if not (OptimizerConfig.read({"optimizer": "wdd.Adam"} | flags).known_as or "").endswith(".SGD"):
         return None
     momentum = amount({"optimizer.momentum": 0.0} | flags, "optimizer.momentum")
     require(momentum < 1, f"--optimizer.momentum must be under 1, not {momentum}")

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from wdd.config.flags import Flags
+from wdd.config.trainer import TrainerConfig
 from wdd.data.settings import NAMED_SOURCES, ImageSettings, steps_per_epoch
-from wdd.decay.length import length_of
-from wdd.decay.settings import whole
 from wdd.errors import InputError, require
 
 DATA_FLAGS = ("data.source", "data.batch_size", "data.train_size", "data.val_size")
@@ -47,18 +46,18 @@ class Epoch:
             source = self.flags.get("data.source")
             cause = f"the size of {source} is not known without reading it: " if source and not images else ""
             raise InputError(f"{cause}give --steps_per_epoch, or --train_size and --batch_size")
-        return length_of(self.flags, steps_per_epoch(images, batch_size)).steps_per_epoch
+        return TrainerConfig.read(self.flags).length(steps_per_epoch(images, batch_size)).steps_per_epoch
 
     def _data(self) -> ImageSettings:
         given = [flag for flag in DATA_FLAGS if flag in self.flags]
         return ImageSettings(**{flag.removeprefix("data."): self.flags[flag] for flag in given})
 
     def _batch_size(self) -> int | None:
-        return self._data().batch_size if self.of_fit else whole(self.flags, "data.batch_size")
+        return self._data().batch_size if self.of_fit or "data.batch_size" in self.flags else None
 
     def _images(self) -> int | None:
         if not (self.of_fit or "data.source" in self.flags):
-            return whole(self.flags, "data.train_size")
+            return self._data().train_size
         data = self._data()
         if data.source not in NAMED_SOURCES:
             return data.train_size

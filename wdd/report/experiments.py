@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from wdd.config.flags import Flags
+from wdd.config.optimizer import OptimizerConfig
 from wdd.decay.rules import Rule
-from wdd.decay.settings import rule_of
 from wdd.decay.wording import count
 from wdd.errors import require
 from wdd.report.entries import Ending, Entry, read_entries
@@ -140,9 +140,9 @@ def _method(
 
 
 def _rule(settings: Flags) -> Rule | None:
-    """None for a user's own class: `rule_of` would import it, and the folder may be a stranger's."""
+    """None for a user's own class: reading its rule would import it, and the folder may be a stranger's."""
     decay = str(settings.get("optimizer.decay"))
-    return rule_of(settings) if decay.isidentifier() or decay in _POWER_RULE else None
+    return OptimizerConfig.read(settings).rule if decay.isidentifier() or decay in _POWER_RULE else None
 
 
 def _notices(experiment: Experiment, entries: list[Entry], worst_score: float) -> Iterator[str]:

@@ -18,6 +18,7 @@ from wdd.atomic import remove, replacing
 from wdd.config.files import dump_yaml
 from wdd.errors import InputError
 from wdd.runs.formats import FORMAT, require_readable, upgrade_plan, upgrade_result
+from wdd.runs.identity import Identity, with_code
 
 LOGS_FOLDER = "lightning_logs"
 RESULT_FILE = "result.json"
@@ -57,6 +58,18 @@ class Result:
     harmless_edits: list[dict[str, str | None]] = field(default_factory=list)
     versions: dict[str, str]
     settings: dict[str, Any]
+
+    def as_identity(self) -> Identity:
+        return Identity(self.settings, self.data_fingerprint, self.code, self.harmless_edits)
+
+    def under(self, identity: Identity) -> "Result":
+        """This result, as one of the code in `identity`: the user has declared the edits harmless."""
+        return dataclasses.replace(
+            self,
+            identity=with_code(self.identity, identity.code),
+            code=identity.code,
+            harmless_edits=identity.continuing(self.as_identity()).harmless_edits,
+        )
 
 
 @dataclass(frozen=True)
@@ -145,7 +158,7 @@ class RunFolder:
 
     def read_result(self) -> Result:
         try:
-            return Result(**upgrade_result(_read(self.path / RESULT_FILE), self.metrics))
+            return Result(**upgrade_result(_read(self.path / RESULT_FILE), self.config, self.metrics))
         except (TypeError, KeyError) as error:
             raise InputError(f"{self.path / RESULT_FILE} is not a wdd result: {error}") from None
 
@@ -179,10 +192,9 @@ def read_plan(sweep_dir: Path) -> tuple[str | None, list[PlannedRun]]:
     return plan["precision"], [PlannedRun(**run) for run in plan["runs"]]
 
 
-def logs_folder(flags: Mapping[str, Any], name: str) -> Path:
+def logs_folder(root: str | None, name: str) -> Path:
     """Where the runs of the config or study called `name` go."""
-    root = Path(str(flags.get("trainer.default_root_dir") or "")).expanduser()
-    return root / LOGS_FOLDER / folder_name(name)
+    return Path(str(root or "")).expanduser() / LOGS_FOLDER / folder_name(name)
 
 
 def folder_name(text: str) -> str:

@@ -1,65 +1,101 @@
-"""What makes a run the run it is: its data, and the settings that change the mathematics."""
+"""What makes a run the run it is: its data, the settings that change the mathematics, and the user's code."""
 
 import hashlib
 import json
-from typing import Any
+from collections.abc import Collection
+from dataclasses import MISSING, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
 
 from wdd.config.flags import Flags
-
-_SECTIONS = ("seed_everything", "optimizer", "schedule", "model", "data")
-_EXECUTION = frozenset({"data.source", "data.cache_dir", "model.compile", "model.cuda_graph"})
-_TRAINER = frozenset(
-    f"trainer.{name}"
-    for name in (
-        "accumulate_grad_batches",
-        "gradient_clip_algorithm",
-        "gradient_clip_val",
-        "limit_train_batches",
-        "max_epochs",
-        "max_steps",
-        "min_epochs",
-        "min_steps",
-        "precision",
-        "sync_batchnorm",
-    )
-)
-# Any other callback may act on the weights or end the run.
-_OBSERVERS = ("Monitor", "ProgressBar", "ModelSummary", "ModelCheckpoint")
+from wdd.config.run import RunConfig
+from wdd.runs.code import Code, code_of, files_in
 
 
-def defining_settings(flags: Flags) -> Flags:
-    """Those of a resolved config's flags that change the mathematics."""
-    settings = {
-        flag: value
-        for flag, value in flags.items()
-        if flag in _TRAINER or (flag.partition(".")[0] in _SECTIONS and flag not in _EXECUTION)
-    }
-    if repr(settings.get("trainer.limit_train_batches")) == "1.0":  # every batch, where 1 is one batch
-        settings["trainer.limit_train_batches"] = None
-    acting = [entry for entry in flags.get("trainer.callbacks") or [] if not is_observer(entry["class_path"])]
-    return settings | ({"trainer.callbacks": acting} if acting else {})
+@dataclass(frozen=True)
+class Identity:
+    """Two runs are the same run if these agree.
+
+    Attributes:
+        code: None for a run of format 1, which has no record of its code.
+        harmless_edits: The changes to `code` that the user has declared to leave the mathematics alone.
+    """
+
+    settings: Flags
+    data_fingerprint: str
+    code: Code | None
+    harmless_edits: list[dict[str, str | None]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, config: RunConfig, data_fingerprint: str, ranks: int = 1) -> Self:
+        """Call it once the config's classes are imported. `ranks` is above 1 where their number matters."""
+        code = code_of(config.named_code) | files_in(config.model.network_args)
+        return cls(config.settings | ({"ranks": ranks} if ranks > 1 else {}), data_fingerprint, code)
+
+    def settings_digest(self, defaults: Flags) -> str:
+        """Defaults are left out, so that a release with a new option gives old runs their old digests."""
+        chosen = {flag: _plain(value) for flag, value in self.settings.items() if value != defaults.get(flag)}
+        return digest([self.data_fingerprint, chosen])
+
+    def digest(self, defaults: Flags) -> str:
+        return with_code(self.settings_digest(defaults), self.code)
+
+    def changed_settings(self, stored: "Identity", defaults: Flags) -> list[str]:
+        """A line for each setting in which this differs from a stored run."""
+        lines = []
+        for flag in self.settings | stored.settings:
+            default = _NOT_FLAGS.get(flag, defaults.get(flag))
+            now, before = (
+                run.settings.get(flag, None if default is MISSING else default) for run in (self, stored)
+            )
+            if _plain(now) == _plain(before) or (flag == "ranks" and stored.code is None):
+                continue
+            if flag == FORMAT_1_MATHEMATICS:
+                lines.append(f"wdd 0.1.0 {before}")
+            elif flag == "ranks":
+                lines.append(
+                    f"it is on {now} ranks, but was on {before}, which changes this network's training"
+                )
+            else:
+                lines.append(f"--{flag} is {now}, but was {before}")
+        return lines
+
+    def edited_since(self, stored: "Identity", harmless: Collection[str] = ()) -> list[str]:
+        """The files and packages that differ from a stored run's, less those declared `harmless`."""
+        if self.code is None or stored.code is None:
+            return []
+        changed = [name for name in stored.code | self.code if stored.code.get(name) != self.code.get(name)]
+        return [name for name in changed if not any(_is_same_file(name, given) for given in harmless)]
+
+    def continuing(self, stored: "Identity") -> Self:
+        """This identity, for a stored run that goes on under it. Any edit since then is noted as harmless."""
+        if self.code is None or stored.code is None:
+            return replace(self, code=None)
+        edits = [
+            {"file": name, "from": stored.code.get(name), "to": self.code.get(name)}
+            for name in self.edited_since(stored)
+        ]
+        return replace(self, harmless_edits=[*stored.harmless_edits, *edits])
 
 
-def is_observer(class_path: str) -> bool:
-    """Whether this is one of wdd's or Lightning's callbacks that only watch a run."""
-    return class_path.startswith(("wdd.callbacks.", "lightning.pytorch.callbacks.")) and class_path.endswith(
-        _OBSERVERS
-    )
+# A setting of format 1 runs only, which says what that release did differently.
+FORMAT_1_MATHEMATICS = "format_1_mathematics"
+_NOT_FLAGS = {"ranks": 1, FORMAT_1_MATHEMATICS: None}
 
 
-def identity(settings: Flags, defaults: Flags, fingerprint: str) -> str:
-    """A digest of the data and the settings. Defaults are left out, so that a new option changes nothing."""
-    chosen = {flag: _plain(value) for flag, value in settings.items() if value != defaults.get(flag)}
-    return hashlib.sha256(json.dumps([fingerprint, chosen], sort_keys=True).encode()).hexdigest()[:16]
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def differences(settings: Flags, others: Flags, defaults: Flags) -> list[tuple[str, Any, Any]]:
-    """Each flag that would give two runs different identities, with its two values."""
-    pairs = {
-        flag: (settings.get(flag, defaults.get(flag)), others.get(flag, defaults.get(flag)))
-        for flag in settings | others
-    }
-    return [(flag, one, other) for flag, (one, other) in pairs.items() if _plain(one) != _plain(other)]
+def with_code(identity: str, code: Code | None) -> str:
+    """The digest of a run's settings and data, followed by one of its code if it has any of its own."""
+    of_settings = identity.partition("-")[0]
+    return f"{of_settings}-{digest(code)[:8]}" if code else of_settings
+
+
+def _is_same_file(recorded: str, given: str) -> bool:
+    parts = Path(recorded).parts
+    return recorded == given or Path(given).resolve().parts[-len(parts) :] == parts
 
 
 def _plain(value: Any) -> Any:

@@ -15,7 +15,7 @@ On Slurm:
   --slurm.OPTION VALUE  any option of sbatch: partition, gpus, time, account, qos, mem...
   --slurm.setup LINE    a shell line that each job runs first; give it once for each line"""
 # The last two take no value either, and are here for the parser to refuse by name.
-_OWN = ("--help", "--dry_run", "--workers", "--dry-run", "--print_config")
+_OWN = ("--help", "--dry_run", "--workers", "--run_again", "--harmless_edit", "--dry-run", "--print_config")
 
 
 def main(argv: list[str]) -> int:
@@ -26,6 +26,18 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--workers", type=int, metavar="N", help="runs at a time (default: one for each GPU, or 1)"
     )
+    parser.add_argument(
+        "--run_again",
+        action="store_true",
+        help="move runs of code that you have since edited aside, and redo them",
+    )
+    parser.add_argument(
+        "--harmless_edit",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="keep them: this edit changes no result",
+    )
     own, slurm_flags, fit_flags = _split(argv)
     options = parser.parse_args(own)
     require(
@@ -35,7 +47,9 @@ def main(argv: list[str]) -> int:
 
     from wdd.sweep.launch import launch
 
-    return launch(study, slurm_flags, options.workers, options.dry_run)
+    return launch(
+        study, slurm_flags, options.workers, options.dry_run, options.run_again, tuple(options.harmless_edit)
+    )
 
 
 def _split(argv: list[str]) -> tuple[list[str], list[tuple[str, str]], list[str]]:

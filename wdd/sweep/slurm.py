@@ -16,7 +16,7 @@ import torch
 
 from wdd.errors import InputError, require
 from wdd.sweep.supervisor import Supervisor, worker_environments
-from wdd.sweep.task import Task
+from wdd.sweep.swept_run import SweptRun
 from wdd.training.stopping import StopRequest
 
 FOLDER = "slurm"
@@ -24,7 +24,7 @@ _TIME_LIMIT_WARNING = 128 + getattr(signal, "SIGUSR2", 0)
 _SECONDS_BETWEEN_LOOKS = 2
 _LOOKS_BETWEEN_QUERIES = 5
 _WANTS_MORE_TIME = 75
-# The srun of Slurm 22.05 to 23.02 does not inherit sbatch's --cpus-per-task, and may bind a job to one CPU.
+# The srun of Slurm 22.05 to 23.02 does not inherit sbatch's --cpus-per-run, and may bind a job to one CPU.
 _PASS_ON_CPUS = "[[ -z $SLURM_CPUS_PER_TASK ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK"
 # Slurm forgets a pre-empted job that ends within its grace time. The shell asks for the requeue, since the
 # signal can come before Python is ready for it. A job that is not RUNNING is cancelled or requeued already.
@@ -78,12 +78,12 @@ class SlurmOptions:
         )
 
 
-def submit(tasks: Sequence[Task], options: SlurmOptions, workers: int | None, sweep_dir: Path) -> str:
+def submit(runs: Sequence[SweptRun], options: SlurmOptions, workers: int | None, sweep_dir: Path) -> str:
     """Submit the array, and return its job id."""
     import submitit
 
     executor = submitit.SlurmExecutor(sweep_dir.absolute() / FOLDER)
-    jobs = min(options.jobs, len(tasks))
+    jobs = min(options.jobs, len(runs))
     executor.update_parameters(
         job_name=f"wdd-{sweep_dir.name}",
         time=None,  # the partition's own limit, in place of submitit's five minutes
@@ -94,16 +94,16 @@ def submit(tasks: Sequence[Task], options: SlurmOptions, workers: int | None, sw
         additional_parameters={"requeue": True} | options.sbatch,
     )
     try:
-        submitted = executor.map_array(_job, [tasks] * jobs, [workers] * jobs)
+        submitted = executor.map_array(_job, [runs] * jobs, [workers] * jobs)
     except submitit.core.utils.FailedJobError as error:
         raise InputError(f"sbatch refused the jobs: {str(error).strip()}") from None
     return submitted[0].job_id.partition("_")[0]
 
 
-def _job(tasks: Sequence[Task], workers: int | None) -> None:
+def _job(runs: Sequence[SweptRun], workers: int | None) -> None:
     stop = StopRequest()
     signal.signal(signal.SIGUSR2, lambda *_: setattr(stop, "exit_status", _TIME_LIMIT_WARNING))
-    supervisor = Supervisor(tasks, stop, lambda task: None, patient=False)
+    supervisor = Supervisor(runs, stop, lambda run: None, patient=False)
     with stop.listening():
         supervisor.run(worker_environments(workers, torch.cuda.device_count(), torch.get_num_threads()))
     if stop.exit_status == _TIME_LIMIT_WARNING:
@@ -112,14 +112,16 @@ def _job(tasks: Sequence[Task], workers: int | None) -> None:
         sys.exit(_WANTS_MORE_TIME if supervisor.has_progressed else stuck)
 
 
-def follow(job_id: str, tasks: Sequence[Task], stop: StopRequest, on_settled: Callable[[Task], None]) -> None:
+def follow(
+    job_id: str, runs: Sequence[SweptRun], stop: StopRequest, on_settled: Callable[[SweptRun], None]
+) -> None:
     """Watch the run folders until every run has settled, or no job is left. The jobs need no watcher."""
-    waiting, jobs_live = list(tasks), True
+    waiting, jobs_live = list(runs), True
     for look in count(1):
-        settled = [task.is_settled for task in waiting]
-        for task in compress(waiting, settled):
-            on_settled(task)
-        waiting = [task for task, is_settled in zip(waiting, settled, strict=True) if not is_settled]
+        settled = [run.is_settled for run in waiting]
+        for run in compress(waiting, settled):
+            on_settled(run)
+        waiting = [run for run, is_settled in zip(waiting, settled, strict=True) if not is_settled]
         if not waiting or not jobs_live or stop.exit_status:
             return
         time.sleep(_SECONDS_BETWEEN_LOOKS)

@@ -9,7 +9,7 @@ from typing import Any
 from wdd.config.arguments import Layer, config_flags, config_layer
 from wdd.config.files import SHIPPED, find_file, read_yaml
 from wdd.config.flags import Flags, flatten
-from wdd.data.settings import NAMED_SOURCES
+from wdd.data.settings import NAMED_SOURCES, NAMED_TEXTS
 from wdd.errors import InputError, require
 
 MOST_RUNS = 100_000
@@ -59,7 +59,7 @@ def _arm(entry: Any, study: dict[str, Any], path: Path, overrides: list[Layer]) 
     layers = [_config(str(file), path.parent) for file in files]
     layers.insert(0, Layer({"name": layers[0].name}))
     layers += [Layer(_from_study(_mapping(part, "set"), path), path.name) for part in (study, entry)]
-    if "name" in entry:
+    if entry.get("name") not in (None, ""):
         layers.append(Layer({"name": str(entry["name"])}))
 
     own_axes = _axes(_mapping(entry, "grid"))
@@ -128,7 +128,7 @@ def _beside(flag: str, value: Any, path: Path) -> Any:
     if flag not in _PATHS or value in (None, ""):
         return value
     require(not isinstance(value, list | dict), f"{flag} takes one path or name, not {value}")
-    is_named = flag == "data.source" and value in NAMED_SOURCES
+    is_named = flag == "data.source" and value in (*NAMED_SOURCES, *NAMED_TEXTS)
     return value if is_named else str(path.parent / Path(str(value)).expanduser())
 
 

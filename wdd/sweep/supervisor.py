@@ -1,4 +1,4 @@
-"""Handing tasks to workers on this machine, and replacing any worker that dies."""
+"""Handing runs to workers on this machine, and replacing any worker that dies."""
 
 import multiprocessing
 import os
@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import Timeout
 
-from wdd.sweep.task import Task
+from wdd.sweep.swept_run import SweptRun
 from wdd.sweep.worker import serve
 from wdd.training.stopping import StopRequest
 
@@ -37,15 +37,15 @@ class _Worker:
         self.process = context.Process(target=serve, args=(theirs, environment))
         self.process.start()
         theirs.close()
-        self.task: Task | None = None
+        self.run: SweptRun | None = None
         self.is_idle = False
 
 
 class Supervisor:
-    """Works through `tasks`. Locks on the run folders keep any number of supervisors out of each other's way.
+    """Works through `runs`. Locks on the run folders keep any number of supervisors out of each other's way.
 
     Args:
-        on_settled: Called once for each task that ends or crashes, here or elsewhere.
+        on_settled: Called once for each run that ends or crashes, here or elsewhere.
         patient: Wait for runs that another process holds, and take them over if it dies.
 
     Attributes:
@@ -53,9 +53,13 @@ class Supervisor:
     """
 
     def __init__(
-        self, tasks: Sequence[Task], stop: StopRequest, on_settled: Callable[[Task], None], patient: bool
+        self,
+        runs: Sequence[SweptRun],
+        stop: StopRequest,
+        on_settled: Callable[[SweptRun], None],
+        patient: bool,
     ) -> None:
-        self._queue, self._elsewhere = deque(tasks), list[Task]()
+        self._queue, self._elsewhere = deque(runs), list[SweptRun]()
         self._stop, self._on_settled, self._patient = stop, on_settled, patient
         self._workers: dict[Any, _Worker] = {}
         self.has_progressed = False
@@ -76,56 +80,56 @@ class Supervisor:
         self._workers[worker.connection] = worker
 
     def _hand_out(self) -> bool:
-        """Give each idle worker a task. False once there is nothing to wait for."""
+        """Give each idle worker a run. False once there is nothing to wait for."""
         for worker in self._workers.values():
-            if worker.is_idle and (task := self._next_free()):
-                worker.task, worker.is_idle = task, False
+            if worker.is_idle and (run := self._next_free()):
+                worker.run, worker.is_idle = run, False
                 with suppress(ConnectionError):  # its death is heard next
-                    worker.connection.send(task)
+                    worker.connection.send(run)
         is_busy = any(not worker.is_idle for worker in self._workers.values())
         return is_busy or (self._patient and bool(self._elsewhere))
 
-    def _next_free(self) -> Task | None:
+    def _next_free(self) -> SweptRun | None:
         for _ in range(2):  # the second pass looks again at those that were held
             while self._queue:
-                task = self._queue.popleft()
-                if task.is_settled:
-                    self._on_settled(task)
-                elif _is_held(task):
-                    self._elsewhere.append(task)
+                run = self._queue.popleft()
+                if run.is_settled:
+                    self._on_settled(run)
+                elif _is_held(run):
+                    self._elsewhere.append(run)
                 else:
-                    return task
+                    return run
             self._queue, self._elsewhere = deque(self._elsewhere), []
         self._queue, self._elsewhere = deque(), list(self._queue)
         return None
 
     def _hear(self, worker: _Worker) -> None:
-        task, worker.task = worker.task, None
+        run, worker.run = worker.run, None
         try:
             worker.connection.recv()
             worker.is_idle = True
         except (EOFError, ConnectionError):
-            self._replace(worker, task)
-        if task:
-            self._take_back(task)
+            self._replace(worker, run)
+        if run:
+            self._take_back(run)
 
-    def _take_back(self, task: Task) -> None:
-        is_settled = task.is_settled
-        self.has_progressed |= is_settled or task.folder.checkpoint.exists()
+    def _take_back(self, run: SweptRun) -> None:
+        is_settled = run.is_settled
+        self.has_progressed |= is_settled or run.folder.checkpoint.exists()
         if is_settled:
-            self._on_settled(task)
+            self._on_settled(run)
         else:
-            self._queue.appendleft(task)
+            self._queue.appendleft(run)
 
-    def _replace(self, worker: _Worker, task: Task | None) -> None:
+    def _replace(self, worker: _Worker, run: SweptRun | None) -> None:
         worker.process.join()
         del self._workers[worker.connection]
         status = worker.process.exitcode
-        if status and task and not task.is_settled and not _is_held(task):
-            task.report_crash(f"The worker died with exit status {status}.")
-        elif status and not task and not worker.is_idle and not self._stop.exit_status:
+        if status and run and not run.is_settled and not _is_held(run):
+            run.report_crash(f"The worker died with exit status {status}.")
+        elif status and not run and not worker.is_idle and not self._stop.exit_status:
             raise ChildProcessError(f"a worker failed to start, with exit status {status}")
-        if not self._stop.exit_status and (self._queue or self._elsewhere or (task and not task.is_settled)):
+        if not self._stop.exit_status and (self._queue or self._elsewhere or (run and not run.is_settled)):
             self._start(worker.environment)
 
     def _dismiss(self) -> None:
@@ -135,15 +139,15 @@ class Supervisor:
                 worker.process.terminate()  # it saves a checkpoint first
         for worker in self._workers.values():
             worker.process.join()
-            if worker.task:
-                self._take_back(worker.task)
+            if worker.run:
+                self._take_back(worker.run)
 
 
-def _is_held(task: Task) -> bool:
-    if not task.path.exists():
+def _is_held(run: SweptRun) -> bool:
+    if not run.path.exists():
         return False
     try:
-        with task.folder.lock():
+        with run.folder.lock():
             return False
     except Timeout:
         return True

@@ -2,6 +2,8 @@
 
 import sys
 
+from wdd.config.arguments import read_layers
+
 DIVERGED = 3
 
 FIT_HELP = """usage: wdd fit --config FILE [--config FILE ...] [--FLAG VALUE ...]
@@ -10,16 +12,18 @@ Train a network, and log what weight decay does to it. Later configs and flags w
 
   --config FILE               a path, or a shipped name: demo.yaml, adam.yaml, adamw.yaml, adamw_fwd.yaml,
                               adamw_independent.yaml, adamc.yaml, adams.yaml, sgd.yaml, sgdw.yaml,
-                              sgd_fwd.yaml, and the overlay ddp.yaml
+                              sgd_fwd.yaml, gpt.yaml, and the overlay ddp.yaml
   --optimizer.lr LR           the peak learning rate
   --optimizer.weight_decay λ  the strength of the decay
   --optimizer.decay RULE      l2, decoupled, fixed, absolute, independent, corrected or scheduled
-  --schedule.shape SHAPE      cosine, step or constant
-  --data.source SOURCE        cifar10, cifar100, fashion_mnist, digits, or a folder
+  --schedule.shape SHAPE      cosine, linear, wsd, step or constant
+  --task TASK                 images, text, or the import path of a wdd.Task of your own
+  --data.source SOURCE        cifar10, cifar100, fashion_mnist, digits or a folder; shakespeare or a text
   --trainer.max_epochs N      the length of the run, and of its schedule
   --seed_everything N         the seed of the weights, the data order and the augmentation
   --ckpt_path FILE            resume, with the run's own settings and in its own folder
   --run_dir DIR               start in DIR, resume there, or do nothing if the run has ended
+  --harmless_edit FILE        go on although FILE has changed: the edit leaves the mathematics alone
   --print_config              print every setting and exit
   --help all                  describe every flag
 
@@ -28,7 +32,7 @@ example:
 
 TEST_HELP = """usage: wdd test --ckpt_path FILE [--FLAG VALUE ...]
 
-Score a checkpoint on the test images. The run's own settings apply, and flags change them as in `fit`.
+Score a checkpoint on the held-out data. The run's own settings apply, and flags change them as in `fit`.
 
 example:
   wdd test --ckpt_path lightning_logs/demo/version_0/checkpoints/last.ckpt"""
@@ -39,13 +43,19 @@ def fit(argv: list[str]) -> int:
     if _wants_short_help(argv):
         print(FIT_HELP)
         return 0
-    from wdd.training.run import fit_run
-    from wdd.training.setup import read_setup
+    from wdd.training.cli import show_help
+    from wdd.training.fit import train
+    from wdd.training.launch import read_launch
+    from wdd.training.process import tuned_process
     from wdd.training.stopping import Stopped, StopRequest
 
-    setup = read_setup(argv)
+    show_help(argv)
+    if "--print_config" in argv:
+        return _print_config([word for word in argv if word != "--print_config"])
+    launch = read_launch(read_layers(argv))
     try:
-        result = fit_run(setup, StopRequest())
+        with tuned_process():
+            result = train(launch, StopRequest())
     except Stopped as stopped:
         # Lightning's launcher kills rank 0 when another rank fails, so rank 0 alone reports.
         return stopped.exit_status if stopped.on_rank_zero else 0
@@ -56,12 +66,33 @@ def test(argv: list[str]) -> int:
     if _wants_short_help(argv):
         print(TEST_HELP)
         return 0
-    from wdd.training.run import score_checkpoint
-    from wdd.training.setup import read_setup
+    from wdd.training.cli import show_help
+    from wdd.training.launch import read_launch
+    from wdd.training.process import tuned_process
+    from wdd.training.score import score_checkpoint
 
-    if not score_checkpoint(read_setup(argv, training=False)):
+    show_help(argv)
+    if "--print_config" in argv:
+        return _print_config([word for word in argv if word != "--print_config"], training=False)
+    launch = read_launch(read_layers(argv), training=False)
+    with tuned_process():
+        is_finite = score_checkpoint(launch)
+    if not is_finite:
         print("The test loss is not finite: these weights have diverged.", file=sys.stderr)
         return DIVERGED
+    return 0
+
+
+def _print_config(argv: list[str], training: bool = True) -> int:
+    from wdd.config.files import dump_yaml
+    from wdd.training.launch import read_launch
+    from wdd.training.preflight import check_without_data
+    from wdd.training.process import tuned_process
+
+    config = read_launch(read_layers(argv), training, needs_optimizer=False).config
+    with tuned_process():
+        check_without_data(config)
+    print(dump_yaml(config.as_dict()), end="")
     return 0
 
 

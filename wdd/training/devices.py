@@ -1,10 +1,8 @@
 """Where a run trains: the device, the precision, and the processes that share it."""
 
 import atexit
-import ctypes
 import gc
 import os
-import platform
 from typing import Any
 
 import torch
@@ -16,31 +14,28 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-from wdd.config.flags import Flags
+from wdd.config.trainer import TrainerConfig
 from wdd.errors import InputError, require
 
 _PRECISION_ALIASES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# Slurm sets these only for a job or step that has GPUs.
+_SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
 
 
-def accelerator_of(flags: Flags) -> str:
+def accelerator_of(trainer: TrainerConfig) -> str:
     """`cuda` or `cpu`. CUDA is taken when present."""
-    asked = flags["trainer.accelerator"]
-    require(
-        asked in ("auto", "cpu", "cuda", "gpu"),
-        f"--trainer.accelerator must be auto, cpu or cuda, not {asked}",
-    )
+    asked = trainer.accelerator
     if asked == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
     return "cpu" if asked == "cpu" else "cuda"
 
 
-def precision_of(flags: Flags) -> str:
+def precision_of(trainer: TrainerConfig) -> str:
     """The precision's full name: by default bfloat16 autocast on a GPU that has it, and float32 elsewhere."""
-    asked = flags["trainer.precision"]
+    asked = trainer.precision
     if asked is None:
-        on_gpu = accelerator_of(flags) == "cuda" and torch.cuda.is_available()
+        on_gpu = accelerator_of(trainer) == "cuda" and torch.cuda.is_available()
         return "bf16-mixed" if on_gpu and torch.cuda.get_device_capability()[0] >= 8 else "32-true"
     precision = _PRECISION_ALIASES.get(str(asked), str(asked))
     require(
@@ -73,16 +68,22 @@ def launcher() -> tuple[ClusterEnvironment, int, int] | None:
     return None
 
 
-def placement(flags: Flags) -> tuple[dict[str, Any], ClusterEnvironment]:
+def placement(trainer: TrainerConfig) -> tuple[dict[str, Any], ClusterEnvironment]:
     """The Trainer's `accelerator`, `devices` and `num_nodes`, and its cluster environment."""
-    accelerator, devices, nodes = accelerator_of(flags), flags["trainer.devices"], flags["trainer.num_nodes"]
+    accelerator, devices, nodes = accelerator_of(trainer), trainer.devices, trainer.num_nodes
     gpus = torch.cuda.device_count()
+    granted = any(os.environ.get(name) for name in _SLURM_GPUS)
     require(
-        accelerator == "cpu" or torch.cuda.is_available(),
-        f"--trainer.accelerator {flags['trainer.accelerator']}: torch finds no CUDA GPU on this machine",
+        not granted or trainer.accelerator == "cpu" or torch.cuda.is_available(),
+        "this Slurm job has asked for a GPU, but torch finds none on this node. Check the driver and torch's "
+        "build, or give --trainer.accelerator cpu",
     )
     require(
-        accelerator == "cuda" or flags["trainer.precision"] != "16-mixed",
+        accelerator == "cpu" or torch.cuda.is_available(),
+        f"--trainer.accelerator {trainer.accelerator}: torch finds no CUDA GPU on this machine",
+    )
+    require(
+        accelerator == "cuda" or trainer.precision != "16-mixed",
         "--trainer.precision 16-mixed needs a CUDA GPU; a CPU has bf16-mixed",
     )
     if isinstance(devices, str) and devices.removeprefix("-").isdecimal():
@@ -99,12 +100,12 @@ def placement(flags: Flags) -> tuple[dict[str, Any], ClusterEnvironment]:
         )
     elif nodes > 1 and "MASTER_ADDR" not in os.environ:  # it would wait for nodes that nobody has started
         raise InputError(f"--trainer.num_nodes {nodes} needs srun, torchrun, or MASTER_ADDR and NODE_RANK")
-    elif devices == -1 or (devices == "auto" and flags["trainer.strategy"] != "auto"):
+    elif devices == -1 or (devices == "auto" and trainer.strategy != "auto"):
         devices = gpus if accelerator == "cuda" else 2
     elif devices == "auto":
         devices = 1  # sharing a batch changes its statistics, so several GPUs are never taken unasked
     require(_count(devices) > 0, f"--trainer.devices must be auto, a count or a list of GPUs, not {devices}")
-    wanted = max(devices) + 1 if isinstance(devices, list) else devices
+    wanted = max(devices) + 1 if isinstance(devices, list) else _count(devices)
     require(
         wanted <= gpus if accelerator == "cuda" else isinstance(devices, int),
         f"--trainer.devices {devices}: this machine has {gpus} CUDA GPUs",
@@ -127,14 +128,3 @@ def _close_process_groups() -> None:
     if dist.is_available() and dist.is_initialized():
         gc.collect()  # the threads end with the last reference, and a Trainer is a cycle
         dist.destroy_process_group()
-
-
-def tune_process() -> None:
-    """Call before torch's first parallel operation, since its threads copy the floating-point mode once."""
-    # Under L2, Adam drives weights with no loss gradient to denormals, which some CPUs are slow at.
-    torch.set_flush_denormal(True)
-    # glibc would hand every large activation back to the kernel, and fault it in again at the next step.
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

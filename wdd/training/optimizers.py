@@ -1,57 +1,122 @@
-"""Building the optimizer that a run's flags name."""
+"""Building the optimizer that a config names, over its groups of parameters."""
 
 import pkgutil
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
-from wdd.config.flags import Flags, nested, section
-from wdd.decay.settings import known_optimizer, rule_of
+from wdd.config.groups import GroupSetting, group_settings
+from wdd.config.optimizer import ClassConfig, OptimizerConfig
+from wdd.config.run import EXEMPT_GROUP, MAIN_GROUP, RunConfig
 from wdd.errors import InputError, require
+from wdd.optim import Combined
+from wdd.optim.groups import exempt_names, matching
+
+Group = dict[str, Any]
 
 
-def names_rule_class(flags: Flags) -> bool:
-    """Whether `decay` is an import path. In a third-party optimizer it may well be a number."""
-    package, dot, _ = str(flags.get("optimizer.decay")).partition(".")
-    return bool(dot) and package.isidentifier()
+def build_optimizer(config: RunConfig, network: nn.Module) -> Optimizer:
+    """One optimizer for the whole network, which combines several if groups have their own."""
+    settings = group_settings(config)
+    main = settings[MAIN_GROUP]
+    if not config.groups and config.model.decay_biases_and_norms:
+        return _instantiate(main, [{"params": list(network.parameters())}])
+    by_optimizer: dict[str, tuple[GroupSetting, list[Group]]] = {}
+    for name, group in _groups(config, network):
+        setting = settings[name]
+        if name != MAIN_GROUP:
+            group |= {"lr": setting.lr} if setting.lr else {}
+            group |= {"exempt": True} if config.groups[name].weight_decay == 0 else {}
+            group |= {
+                "main_weight_decay": main.weight_decay
+            }  # for a schedule of λ, should this group be first
+        group["weight_decay"] = 0.0 if group.get("exempt") else setting.weight_decay
+        by_optimizer.setdefault(setting.optimizer.flag, (setting, []))[1].append(group)
+    optimizers = [_instantiate(setting, groups) for setting, groups in by_optimizer.values()]
+    return optimizers[0] if len(optimizers) == 1 else Combined(optimizers)
 
 
-def build_optimizer(flags: Flags, params: Any) -> Optimizer:
-    """The optimizer of a resolved config, or a refusal that names the flag."""
-    arguments: dict[str, Any]
-    if names_rule_class(flags):
-        arguments = section(flags, "optimizer") | {"decay": rule_of(flags)}
-    else:
-        arguments = nested(flags, "optimizer")
-    if "betas" in arguments:
-        arguments["betas"] = tuple(arguments["betas"])
+def _groups(config: RunConfig, network: nn.Module) -> list[tuple[str, Group]]:
+    """The main group, then the user's, each followed by its exempt part. Empty ones are left out."""
+    params = dict(network.named_parameters())
+    owner = dict.fromkeys(params, MAIN_GROUP)
+    for name, group in config.groups.items():
+        matched = matching(params, group.match, f"--groups.{name}.match")
+        free = [param for param in matched if owner[param] == MAIN_GROUP]
+        require(free, f"--groups.{name}.match gets no parameter: earlier groups have all that it matches")
+        owner |= dict.fromkeys(free, name)
+    exempt = set() if config.model.decay_biases_and_norms else exempt_names(network)
+    groups: list[tuple[str, Group]] = []
+    for name in (MAIN_GROUP, *config.groups):
+        own = [param for param in params if owner[param] == name]
+        exempt_name = EXEMPT_GROUP if name == MAIN_GROUP else f"{name}_{EXEMPT_GROUP}"
+        groups += [
+            (name, {"name": name, "params": [params[key] for key in own if key not in exempt]}),
+            (
+                name,
+                {
+                    "name": exempt_name,
+                    "params": [params[key] for key in own if key in exempt],
+                    "exempt": True,
+                },
+            ),
+        ]
+    return [(name, group) for name, group in groups if group["params"]]
+
+
+def _instantiate(setting: GroupSetting, groups: list[Group]) -> Optimizer:
+    """λ is set last, since under `wdd.Decayed` the optimizer that is given the groups must have none."""
+    weight_decays = [group.pop("weight_decay", None) for group in groups]
+    optimizer = _call(setting.optimizer, groups)
+    for group, weight_decay in zip(optimizer.param_groups, weight_decays, strict=False):
+        if weight_decay is not None:
+            require(
+                "weight_decay" in group or not weight_decay,
+                f"--{setting.flag}: {setting.optimizer.path} has no weight_decay; wrap it in wdd.Decayed",
+            )
+            group["weight_decay"] = weight_decay
+    return optimizer
+
+
+def _call(config: OptimizerConfig, groups: list[Group]) -> Optimizer:
+    arguments = {
+        name: value for name, value in config.arguments.items() if not isinstance(value, ClassConfig)
+    }
+    if isinstance(config.arguments.get("decay"), ClassConfig):
+        arguments["decay"] = config.rule
+    first = _call(config.inner, groups) if config.inner else groups
     try:
-        return pkgutil.resolve_name(flags["optimizer"])(params, **arguments)
-    except (ValueError, RuntimeError) as error:
+        return pkgutil.resolve_name(config.path)(first, **arguments)
+    except (ValueError, RuntimeError, TypeError) as error:
         if str(error).partition(" ")[0] in arguments:
-            raise InputError(f"--optimizer.{error}") from None
-        raise InputError(f"--optimizer {flags['optimizer']}: {error}") from None
+            raise InputError(f"--{config.flag}.{error}") from None
+        raise InputError(f"--{config.flag} {config.path}: {error}") from None
 
 
-def check_optimizer(flags: Flags) -> None:
-    """Refuse settings that the optimizer would, before any data is read."""
-    lr = flags.get("optimizer.lr")
-    require(lr is None or lr > 0, f"--optimizer.lr must be above 0, not {lr}")
-    build_optimizer(flags, [torch.zeros(2, 2, requires_grad=True)])
+def check_optimizer(setting: GroupSetting, device: torch.device | None = None) -> None:
+    """Refuse settings that the optimizer would, by building it on a stand-in for the network.
 
-
-def check_step(flags: Flags, device: torch.device) -> None:
-    """torch finds some settings wrong only at the first step. Other optimizers may need the real weights."""
-    if flags["optimizer"].startswith("torch.optim."):
-        weight = torch.ones(2, 2, device=device, requires_grad=True)
+    torch finds some settings wrong only at the first step, so its optimizers take one if given a `device`.
+    """
+    config = setting.optimizer
+    own = config.inner or config
+    require(own.lr is None or own.lr > 0, f"--{own.flag}.lr must be above 0, not {own.lr}")
+    require(
+        config.inner or config.known_as != "wdd.Decayed",
+        f"--{config.flag} wdd.Decayed needs the optimizer that it wraps: give --{config.flag}.optimizer",
+    )
+    weight = torch.ones(2, 2, device=device, requires_grad=True)
+    optimizer = _call(config, [{"params": [weight]}])
+    if device and config.path.startswith("torch.optim."):
         weight.grad = torch.ones_like(weight)
         try:
-            build_optimizer(flags, [weight]).step(weight.detach().sum)  # type: ignore[arg-type]
+            optimizer.step(weight.detach().sum)  # type: ignore[arg-type]
         except (RuntimeError, AssertionError) as error:
-            raise InputError(f"--optimizer {flags['optimizer']}: {error}") from None
+            raise InputError(f"--{config.flag} {config.path}: {error}") from None
 
 
-def takes_any_layout(flags: Flags) -> bool:
+def takes_any_layout(config: RunConfig) -> bool:
     """Whether weights may be channels-last. LBFGS and many third-party optimizers call `view` on them."""
-    return known_optimizer(flags) is not None
+    return all((optimizer.inner or optimizer).known_as for optimizer in config.optimizers)

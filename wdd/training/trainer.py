@@ -1,90 +1,134 @@
-"""Lightning's Trainer, less the parts that lose or miscount a run. All use of its private API is here."""
+"""Putting a Trainer together from the user's `--trainer.*` flags and wdd's own parts."""
 
+from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.loops import _TrainingEpochLoop
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
-from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    Checkpoint,
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+    ModelCheckpoint,
+    ProgressBar,
+    StochasticWeightAveraging,
+    Timer,
+)
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from wdd.training.history import History
+from wdd.callbacks import NormMonitor, WeightDecayMonitor
+from wdd.config.run import RunConfig, task_class
+from wdd.config.trainer import TrainerConfig
+from wdd.errors import InputError, require
+from wdd.training.cli import trainer_parts
+from wdd.training.devices import placement
+from wdd.training.resume.checkpoint_io import SafeCheckpointIO
+from wdd.training.resume.lightning_internals import RunTrainer
 
-
-class RunTrainer(Trainer):
-    """Resumes at an exact batch, evaluates at the very end, and leaves signals to `StopRequest`."""
-
-    def __init__(self, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self.fit_loop.epoch_loop = _EpochLoop(self, min_steps=self.min_steps, max_steps=self.max_steps)
-        self._checkpoint_connector = _Checkpoints(self)
-        self._signal_connector = _NoSignals(self)
-
-    @property
-    def is_single_or_ddp(self) -> bool:
-        """Whether rank 0 is this very process and has whole weights, unlike under spawning or sharding."""
-        if type(self.strategy) is DDPStrategy:
-            return self.strategy._start_method == "popen"
-        return isinstance(self.strategy, SingleDeviceStrategy)
-
-    @property
-    def stops_early(self) -> bool:
-        """Whether a callback has asked to stop, and `min_epochs` and `min_steps` allow it."""
-        return self.should_stop and self.fit_loop._can_stop_early
-
-
-class _NoSignals(_SignalConnector):
-    def register_signal_handlers(self) -> None: ...
+_RESCHEDULING = (
+    BatchSizeFinder,
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+    StochasticWeightAveraging,
+)
 
 
-class _Checkpoints(_CheckpointConnector):
-    @property
-    def _hpc_resume_path(self) -> None:
-        """Under Slurm, Lightning would load any hpc_ckpt_N.ckpt that another job left behind."""
-
-    def dump_checkpoint(self, weights_only: bool | None = None) -> dict[str, Any]:
-        """Lightning leaves callbacks out of a checkpoint of weights alone, but `test` needs the settings."""
-        checkpoint = super().dump_checkpoint(weights_only)
-        for callback in self.trainer.callbacks if weights_only else ():  # type: ignore[attr-defined]
-            if isinstance(callback, History):
-                callback.on_save_checkpoint(self.trainer, self.trainer.lightning_module, checkpoint)
-        return checkpoint
-
-    def restore_loops(self) -> None:
-        """Set the counters from wdd's own three numbers, which mean the same in every Lightning release."""
-        if not self._loaded_checkpoint or self.trainer.state.fn != "fit":
-            return
-        state, fit_loop = self._loaded_checkpoint["wdd"], self.trainer.fit_loop
-        assert isinstance(fit_loop.epoch_loop, _EpochLoop)
-        epoch, batch, step = len(state["epochs"]), state["batch"], self._loaded_checkpoint["global_step"]
-        fit_loop.epoch_progress.increment_by(epoch)
-        fit_loop.epoch_loop.seek(epoch * state["batches_per_epoch"], batch, step)
+def build_trainer(config: RunConfig, training: bool = True) -> RunTrainer:
+    """A trainer with the user's callbacks and loggers, and the monitors unless the user has set them up."""
+    try:
+        trainer = RunTrainer(**_arguments(config, training))
+    except InputError:
+        raise
+    except (MisconfigurationException, ValueError, TypeError, ImportError, RuntimeError) as error:
+        raise InputError(f"--trainer: {error}") from None
+    require(
+        trainer.is_single_or_ddp,
+        f"--trainer.strategy must be auto or ddp, not {config.trainer.strategy}",
+    )
+    max_seconds(config.trainer)
+    return trainer
 
 
-class _EpochLoop(_TrainingEpochLoop):
-    _skipped_batches = 0
+def with_rank_count(config: RunConfig, trainer: RunTrainer) -> RunConfig:
+    """A repeat or a resume needs the same number of ranks for the same batch statistics."""
+    if config.trainer.devices == "auto" and trainer.num_devices == trainer.world_size > 1:
+        return replace(config, trainer=replace(config.trainer, devices=trainer.num_devices))
+    return config
 
-    def seek(self, earlier_batches: int, batch: int, step: int) -> None:
-        self.batch_progress.increment_by(earlier_batches)
-        steps = self.automatic_optimization.optim_progress.optimizer.step.total
-        steps.ready = steps.completed = self._batches_that_stepped = step
-        self._skipped_batches = batch
 
-    def reset(self) -> None:
-        self.restarting = False  # Lightning sets it for any run with max_steps, resumed or not
-        self.val_loop.restarting = False
-        super().reset()
-        self.batch_progress.increment_by(self._skipped_batches)
-        self._skipped_batches = 0
+def _arguments(config: RunConfig, training: bool) -> dict[str, Any]:
+    given = vars(config.trainer) | trainer_parts(config.trainer)
+    place, environment = placement(config.trainer)
+    on_cuda = place["accelerator"] == "cuda"
+    require(
+        on_cuda or not given["sync_batchnorm"],
+        "--trainer.sync_batchnorm needs CUDA GPUs, as torch's SyncBatchNorm does",
+    )
+    callbacks: list[Callback] = _as_list(given["callbacks"])
+    if training:
+        _check_callbacks(callbacks, task_class(config.task).metric, bool(getattr(config.data, "val_size", 0)))
+    for monitor in (WeightDecayMonitor, NormMonitor) if training else ():
+        if not any(isinstance(callback, monitor) for callback in callbacks):
+            callbacks.append(monitor())
+    plugins = _as_list(given["plugins"])
+    for kind, default in ((CheckpointIO, SafeCheckpointIO()), (ClusterEnvironment, environment)):
+        if not any(isinstance(plugin, kind) for plugin in plugins):
+            plugins.append(default)
+    loggers = [logger for logger in _as_list(given["logger"]) if not isinstance(logger, bool)]
+    tunes_cudnn = on_cuda and not given["deterministic"]
+    return {
+        **given,
+        **place,
+        "callbacks": callbacks,
+        "plugins": plugins,
+        "logger": loggers or False,
+        "benchmark": tunes_cudnn if given["benchmark"] is None else given["benchmark"],
+        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
+        "enable_progress_bar": any(isinstance(callback, ProgressBar) for callback in callbacks),
+        "enable_model_summary": bool(given["enable_model_summary"]),
+        "num_sanity_val_steps": given["num_sanity_val_steps"] or 0,
+        "enable_autolog_hparams": False,
+        "use_distributed_sampler": False,
+        "val_check_interval": None,  # to Lightning, the stretch between two evaluations is an epoch
+        "max_time": None,  # Lightning would end the run as if it had finished
+    }
 
-    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
-        """A run's final error is always that of its final weights."""
-        trainer = self.trainer
-        last_epoch_ends = (
-            trainer.current_epoch + 1 == trainer.max_epochs and self._num_ready_batches_reached()
+
+def _check_callbacks(callbacks: list[Callback], metric: str, has_val: bool) -> None:
+    splits = ("train", "test", "val") if has_val else ("train", "test")
+    tags = [f"{split}/{score}" for split in splits for score in dict.fromkeys(["loss", metric])]
+    # A callback of the user's own may log other tags.
+    all_known = all(type(each).__module__.startswith(("wdd.", "lightning.")) for each in callbacks)
+    for callback in callbacks:
+        name = f"--trainer.callbacks: {type(callback).__name__}"
+        require(
+            not isinstance(callback, _RESCHEDULING),
+            f"{name} changes the learning rate or the run's length, which wdd's schedule sets",
         )
-        ends = last_epoch_ends or self.global_step == self.max_steps
-        return ends or super()._should_check_val_fx(data_fetcher)  # which covers an early stop
+        if all_known and isinstance(callback, EarlyStopping | ModelCheckpoint):
+            require(
+                callback.monitor in (None, "epoch", "step", *tags),
+                f"{name} cannot monitor {callback.monitor}. Choose from {', '.join(tags)}"
+                + (
+                    "; --data.val_size adds val/loss and val/error"
+                    if metric == "error" and not has_val
+                    else ""
+                ),
+            )
 
-    def _broadcast_sigterm_tensor(self) -> None:
-        """Lightning's waits for the device at every step. `Checkpointer` has the ranks agree on the host."""
+
+def max_seconds(trainer: TrainerConfig) -> float:
+    """`--trainer.max_time` in seconds. Each launch has that long, and then saves and stops."""
+    try:
+        seconds = Timer(duration=trainer.max_time).time_remaining()
+    except (MisconfigurationException, TypeError) as error:
+        raise InputError(f"--trainer.max_time: {error}") from None
+    require(seconds is None or seconds > 0, "--trainer.max_time must be above 0")
+    return seconds or float("inf")
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -8,9 +8,11 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
+from wdd.config.run import RunConfig
 from wdd.runs.folder import RunFolder
-from wdd.training.history import History
+from wdd.training.epochs import EpochLog
 from wdd.training.stopping import OUT_OF_TIME, Stopped, StopRequest, Vote
+from wdd.training.trainer import max_seconds
 
 _LEAST_SECONDS = 120
 _TRAINING_PER_SAVING = 200
@@ -20,25 +22,19 @@ class Checkpointer(Checkpoint):
     """Keeps `last.ckpt`. It acts only after a whole step or a whole epoch, so that every resume is exact.
 
     Args:
-        seconds: Time between checkpoints, or None to hold their cost under 1%. Infinity saves none.
         at_ends: Also save after the first epoch and after the last.
-        max_seconds: Save and stop after this long.
     """
 
     def __init__(
-        self,
-        folder: RunFolder,
-        history: History,
-        stop: StopRequest,
-        *,
-        seconds: float | None,
-        at_ends: bool,
-        max_seconds: float = math.inf,
+        self, config: RunConfig, folder: RunFolder, epochs: EpochLog, stop: StopRequest, at_ends: bool
     ) -> None:
-        self._folder, self._history, self._stop = folder, history, stop
-        self._seconds, self._at_ends = seconds, at_ends
+        self._folder, self._epochs, self._stop, self._at_ends = folder, epochs, stop, at_ends
+        # The time between checkpoints. None holds their cost under 1%, and infinity saves none.
+        self._seconds = seconds = (
+            math.inf if config.trainer.enable_checkpointing is False else config.checkpoint_seconds
+        )
         self._due = time.monotonic() + (_LEAST_SECONDS if seconds is None else seconds)
-        self._deadline = time.monotonic() + max_seconds
+        self._deadline = time.monotonic() + max_seconds(config.trainer)
         self._vote = Vote()
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -58,7 +54,7 @@ class Checkpointer(Checkpoint):
             self._act(trainer, save=False, diverged=diverged)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.global_step < pl_module.length.total_steps:
+        if trainer.global_step < self._epochs.length.total_steps:
             self._act(trainer, save=self._at_ends and trainer.current_epoch == 0, diverged=False)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -71,7 +67,7 @@ class Checkpointer(Checkpoint):
         save = save or now >= self._due or self._stop.wants_checkpoint
         exit_status, saves, has_diverged = self._vote.highest(trainer.strategy, exit_status, save, diverged)
         if has_diverged:
-            self._history.checked_batch_scores(trainer)
+            self._epochs.checked_batch_scores(trainer)
         if saves or exit_status:
             self._save(trainer)
         if exit_status:
@@ -84,7 +80,7 @@ class Checkpointer(Checkpoint):
         started = time.monotonic()
         trainer.save_checkpoint(self._folder.checkpoint, weights_only=False)
         if trainer.is_global_zero:
-            self._folder.write_metrics(self._history.epochs)
+            self._folder.write_metrics(self._epochs.rows)
         cost = time.monotonic() - started
         spacing = max(_LEAST_SECONDS, _TRAINING_PER_SAVING * cost) if self._seconds is None else self._seconds
         self._due = time.monotonic() + spacing

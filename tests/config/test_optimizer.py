@@ -6,10 +6,15 @@ from lightning.pytorch import LightningModule, Trainer
 
 import wdd
 from tests.decay.cases import Blend
-from wdd.decay.length import length_of
+from wdd.config.optimizer import DEFAULTS, OptimizerConfig
+from wdd.config.run import RunConfig
+from wdd.config.trainer import TrainerConfig
 from wdd.decay.rules import RULES
-from wdd.decay.settings import DEFAULTS, rule_of, schedule_of
 from wdd.errors import InputError
+
+
+def rule_of(flags):
+    return OptimizerConfig.read(flags).rule
 
 
 def after_a_step(optimizer_class, weight_decay, gradient, **arguments):
@@ -21,7 +26,7 @@ def after_a_step(optimizer_class, weight_decay, gradient, **arguments):
 
 @pytest.mark.parametrize(
     ("path", "arguments"),
-    [(path, {}) for path in DEFAULTS]
+    [(path, {}) for path in DEFAULTS if path != "wdd.Decayed"]
     + [(f"torch.optim.{name}", {"decoupled_weight_decay": True}) for name in ("Adam", "NAdam", "RAdam")],
 )
 def test_each_listed_optimizer_follows_its_rule(path, arguments):
@@ -75,8 +80,8 @@ def test_a_bad_rule_is_refused(decay, cause):
 
 
 def test_an_unknown_schedule_option_is_refused():
-    with pytest.raises(InputError, match=r"--schedule\.warmup does not exist.*warmup_epochs"):
-        schedule_of({"schedule.warmup": 3})
+    with pytest.raises(InputError, match=r"--schedule\.warmup is not a setting.*warmup_"):
+        RunConfig.read({"schedule.warmup": 3})
 
 
 class Counted(LightningModule):
@@ -107,4 +112,4 @@ def test_the_length_is_lightnings(options):
     trainer = Trainer(accelerator="cpu", barebones=True, **options)
     trainer.fit(Counted(), torch.utils.data.DataLoader(range(7)))
     flags = {f"trainer.{name}": value for name, value in options.items()}
-    assert length_of(flags, batches=7).total_steps == trainer.global_step
+    assert TrainerConfig.read(flags).length(7).total_steps == trainer.global_step

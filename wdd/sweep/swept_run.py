@@ -4,16 +4,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wdd.config.flags import Flags
+from wdd.runs.code import Code
 from wdd.runs.folder import RunFolder
 
 
-class Task(NamedTuple):
-    """`shared` is one object for many tasks, so that a large plan stays small."""
+class SweptRun(NamedTuple):
+    """`flags` and `code` are one object for all seeds, so that a large plan stays small.
+
+    Attributes:
+        digest: Of its settings and data. Its folder's name ends with this.
+    """
 
     path: Path
-    identity: str
-    shared: Flags
-    own: Flags
+    digest: str
+    flags: Flags
+    seed: int
+    code: Code | None
+    harmless_edits: tuple[str, ...] = ()
 
     @property
     def folder(self) -> RunFolder:

@@ -4,10 +4,11 @@ import re
 from typing import Any
 
 import torch
-import torchvision
 
-from wdd.config.arguments import SECTIONS, TEXT_FLAGS
+from wdd.config.arguments import TEXT_FLAGS
+from wdd.config.run import SECTIONS, TASKS
 from wdd.decay.rules import RULES
+from wdd.tasks.networks import is_shipped
 
 _SAFE_CALLBACKS = (
     "wdd.callbacks.NormMonitor",
@@ -15,9 +16,10 @@ _SAFE_CALLBACKS = (
     "lightning.pytorch.callbacks.EarlyStopping",
     "lightning.pytorch.callbacks.LearningRateMonitor",
 )
+_OPTIMIZER = r"(groups\.[\w-]+\.)?optimizer(\.optimizer)?"
 _FLAG = re.compile(
-    rf"seed_everything|checkpoint_seconds|({'|'.join(SECTIONS)}|model\.network_args|optimizer\.decay)"
-    r"\.(?!help$|class_path$|init_args$|dict_kwargs$)\w+"
+    rf"seed_everything|checkpoint_seconds|({'|'.join(SECTIONS)}|model\.network_args|groups\.[\w-]+|{_OPTIMIZER}"
+    r"(\.decay)?)\.(?!help$|class_path$|init_args$|dict_kwargs$)\w+"
 )
 
 
@@ -25,13 +27,19 @@ def is_inert(flag: Any, value: Any) -> bool:
     """Whether this setting imports nothing but wdd, torch's optimizers and torchvision's classifiers."""
     if flag in TEXT_FLAGS:
         return flag in ("name", "data.source", "data.cache_dir") and isinstance(value, str)
-    if flag == "optimizer":
-        return value in ["wdd.Adam", "wdd.SGD", *(f"torch.optim.{name}" for name in torch.optim.__all__)]
-    if flag == "optimizer.decay":
+    if flag == "task":
+        return value in [*TASKS]
+    if re.fullmatch(_OPTIMIZER, str(flag)):
+        ours = ["wdd.Adam", "wdd.SGD", "wdd.Decayed"]
+        return value in [*ours, *(f"torch.optim.{name}" for name in torch.optim.__all__)]
+    if re.fullmatch(rf"{_OPTIMIZER}\.decay", str(flag)):
         return value in [*RULES, "wdd.PowerRule"]
+    if re.fullmatch(r"groups\.[\w-]+\.match", str(flag)):
+        return isinstance(value, list) and all(isinstance(pattern, str) for pattern in value)
     if flag == "model.network":
-        classifiers = torchvision.models.list_models(torchvision.models)
-        return value in ["wdd.resnet18", *(f"torchvision.models.{name}" for name in classifiers)]
+        return is_shipped(value)
+    if flag == "model.network_args.weights":  # the name of one of torchvision's sets of weights
+        return value is None or bool(re.fullmatch(r"\w+", str(value)))
     if flag == "trainer.callbacks":
         return isinstance(value, list) and all(_is_safe_callback(entry) for entry in value)
     return isinstance(flag, str) and bool(_FLAG.fullmatch(flag)) and _is_plain(value)

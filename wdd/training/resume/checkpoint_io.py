@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from dataclasses import fields
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from wdd.atomic import replacing
 from wdd.errors import InputError, require
-from wdd.runs.formats import require_readable
+from wdd.runs.formats import require_readable, upgrade_checkpoint
+from wdd.runs.identity import Identity
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
@@ -45,7 +47,14 @@ def read_checkpoint(path: Path, mmap: bool = True) -> dict[str, Any]:
         raise InputError(f"{path} is damaged, or is not a checkpoint: {str(error).splitlines()[0]}") from None
     state = checkpoint.get("wdd") if isinstance(checkpoint, dict) else None
     require_readable(state.get("format") if isinstance(state, dict) else None, path)
-    return checkpoint
+    try:
+        return upgrade_checkpoint(checkpoint)
+    except (InputError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} was not written by wdd, or is damaged: {error}") from None
+
+
+def identity_in(checkpoint: dict[str, Any]) -> Identity:
+    return Identity(**{part.name: checkpoint["wdd"][part.name] for part in fields(Identity)})
 
 
 @lru_cache(maxsize=1)
