@@ -6,10 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import wdd
 from tests.decay.cases import CLOSED_FORM, Blend
 from wdd.cli import main
-from wdd.decay.rules import RULES
-from wdd.theorem import Trace, demonstrate, descend, describe, draw
+from wdd.decay.schedules import Schedule
+from wdd.theorem import demonstrate, descend, draw, objection
 
 vectors = st.lists(st.floats(-5, 5), min_size=3, max_size=3).map(
     lambda v: torch.tensor(v, dtype=torch.float64)
@@ -39,7 +40,7 @@ def test_the_bound_holds_along_equation_1(start, centre, lrs, decay):
 
 
 @given(vectors, vectors, any_lrs, st.floats(0, 0.9), st.sampled_from([*CLOSED_FORM, "l2", Blend()]))
-def test_the_bound_holds_under_every_rule(start, centre, lrs, decay, rule):
+def test_every_rule_takes_gradient_steps(start, centre, lrs, decay, rule):
     assert descend(bumpy(centre), start, decay=rule, weight_decay=decay, lrs=lrs).violations == 0
 
 
@@ -68,18 +69,51 @@ def test_equation_2_converges_and_equation_1_cannot():
     assert list(panel.lines[2].get_ydata()[1:]) == fixed.bound[1:]
 
 
-def test_a_failure_of_the_bound_would_be_reported():
-    ones = [1.0, 1.0]
-    trace = Trace(RULES["fixed"], ones, ones, ones, ones, larger_norm=ones, bound=[0.0, 1.1])
-    assert "FAILED at 1 step" in describe(trace)[-1]
+def test_a_rule_can_read_the_runs_progress():
+    class Fading(wdd.Rule):
+        def per_step(self, step):
+            return step.weight_decay * step.lr * (1 - step.progress)
+
+    [trace] = demonstrate([Fading()], weight_decay=0.4, steps=4)
+    assert (trace.effective, trace.violations) == (pytest.approx([0.4, 0.3, 0.2, 0.1]), 0)
+
+
+def random_weights(optimizer, step):
+    optimizer.param_groups[0]["params"][0].data.normal_()
+
+
+def always_decoupled(optimizer, step):
+    optimizer.param_groups[0]["decay"] = "decoupled"
+    step(optimizer)
+    optimizer.param_groups[0]["decay"] = "fixed"
+
+
+@pytest.mark.parametrize("fault", [random_weights, always_decoupled])
+def test_an_optimizer_that_does_something_else_fails_the_check(fault, capsys, tmp_path, monkeypatch):
+    step = wdd.SGD.step
+    monkeypatch.setattr(wdd.SGD, "step", lambda optimizer: fault(optimizer, step))
+    assert main(["theorem", "--steps", "20", "--plot", str(tmp_path / "figure.png")]) == 1
+    printed = capsys.readouterr().out
+    assert "FAILED" in printed
+    assert "not shown: the optimizer" in printed
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"steps": 20}, "Eq. 2 did not"), ({"schedule": Schedule("constant")}, "Eq. 1 converged")],
+)
+def test_settings_that_cannot_show_the_theorem_say_so(options, reason):
+    assert objection(*demonstrate(**{"steps": 400} | options)).startswith(reason)
 
 
 def test_the_command(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["theorem"]) == 0
-    fixed, decoupled = (text for text in capsys.readouterr().out.splitlines() if text.startswith("result"))
+    printed = capsys.readouterr().out
+    fixed, decoupled = (text for text in printed.splitlines() if text.startswith("result"))
     assert "did not converge" in fixed
-    assert "held at all 1,000 steps" in fixed
+    assert printed.count("all 1,000 steps were gradient steps") == 2
+    assert "shown: Eq. 2 converged, and Eq. 1 did not" in printed
     assert "converged" in decoupled
     assert (tmp_path / "theorem.png").read_bytes().startswith(b"\x89PNG")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from wdd.config.optimizer import OptimizerConfig
 from wdd.config.parser import Parser
 from wdd.decay.plot import figure_path, save_figure
-from wdd.decay.rules import Rule, Step, as_rule
+from wdd.decay.rules import Rule, as_rule
 from wdd.decay.schedules import Schedule
 from wdd.decay.wording import count, line, number
 from wdd.errors import require
@@ -35,6 +35,7 @@ class Trace:
         grad_norm: ‖∇fₜ(θ)‖.
         larger_norm: The larger of ‖∇fₜ(θ)‖ and ‖∇fₜ₋₁(θ)‖, which is what the theorem bounds.
         bound: ½·|Λₜ − Λₜ₋₁|·‖θ‖, and 0 at the first step.
+        is_gradient_step: Whether the optimizer moved the weights to θ − lr·∇fₜ(θ), within rounding.
     """
 
     rule: Rule
@@ -44,14 +45,15 @@ class Trace:
     grad_norm: list[float] = field(default_factory=list, repr=False)
     larger_norm: list[float] = field(default_factory=list, repr=False)
     bound: list[float] = field(default_factory=list, repr=False)
+    is_gradient_step: list[bool] = field(default_factory=list, repr=False)
 
     @property
     def violations(self) -> int:
-        """The steps at which the bound fails by more than rounding."""
-        return sum(
-            norm < bound * (1 - 1e-9) - 1e-14
-            for norm, bound in zip(self.larger_norm, self.bound, strict=True)
-        )
+        """The steps that were not gradient steps on fₜ, as the theorem assumes them to be.
+
+        The bound itself needs no check: it is the triangle inequality, and holds at any weights.
+        """
+        return self.is_gradient_step.count(False)
 
     @property
     def converged(self) -> bool:
@@ -68,13 +70,14 @@ def descend(
 
     require(lrs and min(lrs) > 0, "Theorem 1 needs a learning rate above 0 at every step")
     theta, peak, trace = start.detach().clone().requires_grad_(), max(lrs), Trace(as_rule(decay))
-    optimizer = SGD([theta], lr=peak, weight_decay=weight_decay, decay=trace.rule)
+    optimizer = SGD([theta], lr=peak, weight_decay=weight_decay, decay=trace.rule, total_steps=len(lrs))
+    [group], rounding = optimizer.param_groups, 256 * torch.finfo(theta.dtype).eps
     for lr in lrs:
-        optimizer.param_groups[0]["lr"] = lr
+        group["lr"] = lr
         [gradient] = torch.autograd.grad(loss(theta), theta)
-        factor = trace.rule.effective(Step(weight_decay, peak, lr))
+        factor = trace.rule.effective(optimizer.next_step(group))
         before = trace.effective[-1] if trace.effective else factor
-        weights = theta.detach()
+        weights = theta.detach().clone()
         norms = [float((gradient + each * weights).norm()) for each in (factor, before)]
         require(math.isfinite(norms[0]), f"gradient descent diverged under {trace.rule.name}: lower lr or λ")
         trace.lr.append(lr)
@@ -83,8 +86,11 @@ def descend(
         trace.grad_norm.append(norms[0])
         trace.larger_norm.append(max(norms))
         trace.bound.append(abs(factor - before) * trace.weight_norm[-1] / 2)
+        expected = weights - lr * (gradient + factor * weights)
         theta.grad = gradient
         optimizer.step()
+        miss = float((theta.detach() - expected).norm())
+        trace.is_gradient_step.append(miss <= rounding * float(weights.norm() + expected.norm()))
     return trace
 
 
@@ -161,17 +167,24 @@ def describe(trace: Trace) -> list[str]:
     shown = sorted({(len(trace.lr) - 1) * row // (_ROWS - 1) for row in range(_ROWS)})
     rows = [list(columns), *([number(values[step]) for values in columns.values()] for step in shown)]
     outcome = "converged" if trace.converged else "did not converge"
-    if not any(trace.bound):
-        bound = "the bound is 0 throughout"
-    elif trace.violations:
-        bound = f"the bound FAILED at {count(trace.violations, 'step')}"
-    else:
-        bound = f"the bound held at all {count(len(trace.lr), 'step')}"
+    steps = count(len(trace.lr), "step")
+    check = f"FAILED: {trace.violations:,} of {steps} were not" if trace.violations else f"all {steps} were"
+    bound = f"the bound at {number(trace.bound[-1])}" if any(trace.bound) else "the bound is 0 throughout"
     return [
         line("rule", f"{trace.rule.name}: {trace.rule.equation}"),
         *(line("", "".join(f"{cell:12}" for cell in row).rstrip()) for row in rows),
-        line("result", f"{outcome}: ‖∇f‖ ends at {number(trace.grad_norm[-1])}; {bound}"),
+        line("check", f"{check} gradient steps on fₜ"),
+        line("result", f"{outcome}: ‖∇f‖ ends at {number(trace.grad_norm[-1])}, and {bound}"),
     ]
+
+
+def objection(fixed: Trace, decoupled: Trace) -> str | None:
+    """Why runs under Eq. 1 and Eq. 2 do not show the theorem, or None if they do."""
+    if fixed.violations or decoupled.violations:
+        return "the optimizer did not descend fₜ"
+    if not decoupled.converged:
+        return "Eq. 2 did not converge, so it may need more steps or another lr"
+    return "Eq. 1 converged too, as it can where its factor holds still" if fixed.converged else None
 
 
 def main(argv: list[str]) -> int:
@@ -207,6 +220,14 @@ def main(argv: list[str]) -> int:
     )
     for trace in traces:
         print("", *describe(trace), sep="\n")
+    failed = any(trace.violations for trace in traces)
+    by_name = {trace.rule.name: trace for trace in traces}
+    if by_name.keys() >= set(_PAPER_RULES):
+        reason = objection(*(by_name[name] for name in _PAPER_RULES))
+        verdict = f"not shown: {reason}" if reason else "shown: Eq. 2 converged, and Eq. 1 did not"
+        print("", line("theorem", verdict), sep="\n")
+        # Other settings may well be too short, or anneal too little, to show it.
+        failed |= bool(reason) and not floor and options.items() <= defaults.items()
     save_figure(draw(traces), path)
     print("", line("figure", str(path)), sep="\n")
-    return 1 if any(trace.violations for trace in traces) else 0
+    return int(failed)

@@ -12,7 +12,7 @@ from wdd.decay.forecast import forecast
 from wdd.decay.plot import plot_effective
 from wdd.decay.rounding import EPSILON, realised_per_step
 from wdd.decay.rules import RULES, DecayTooStrongError
-from wdd.decay.schedules import Schedule
+from wdd.decay.schedules import DecaySchedule, Schedule
 
 RECIPE = {
     "lr": 1e-3,
@@ -39,6 +39,54 @@ def test_kept_is_what_a_run_without_gradients_keeps(optimizer, rule, schedule, l
     multipliers = [schedule.multiplier(step, per_epoch, total) for step in range(total)]
     kept = kept_by_a_run(optimizer, multipliers, lr=lr, weight_decay=decay, decay=rule)
     assert found.kept == pytest.approx(kept, rel=1e-11)
+
+
+class EveryThirdStep(wdd.Rule):
+    def per_step(self, step):
+        return step.weight_decay * step.lr * (step.index % 3 == 0)
+
+
+class Fading(wdd.Rule):
+    def per_step(self, step):
+        return step.weight_decay * step.lr * (1 - step.progress) ** 2
+
+
+@pytest.mark.parametrize(
+    ("rule", "moving", "schedule", "total", "rel"),
+    [
+        ("decoupled", DecaySchedule("cosine", 0.4), Schedule(), 30_000, 1e-6),
+        ("fixed", DecaySchedule(until=0.9), Schedule("wsd", warmup_steps=50), 30_001, 1e-9),
+        ("corrected", DecaySchedule("linear", until=0.77), Schedule(restart_epochs=2), 30_000, 1e-3),
+        (EveryThirdStep(), DecaySchedule(), Schedule(), 12_000, 1e-12),
+        (Fading(), DecaySchedule(), Schedule("constant"), 30_000, 1e-9),
+    ],
+)
+def test_kept_is_the_product_over_every_step_where_decay_moves_with_time(rule, moving, schedule, total, rel):
+    run = {"schedule": schedule, "steps_per_epoch": 50, "total_steps": total}
+    found = forecast(rule, lr=1e-3, weight_decay=0.04, decay_schedule=moving, **run)
+    kept = 1.0
+    for index in range(total):
+        lr, decay = 1e-3 * schedule.multiplier(index, 50, total), moving.weight_decay(0.04, index, total)
+        kept *= 1 - found.rule.per_step(wdd.Step(decay, 1e-3, lr, index=index, total_steps=total))
+    assert found.kept == pytest.approx(kept, rel=rel)
+
+
+def test_a_ramp_that_ends_too_strong_is_refused():
+    with pytest.raises(DecayTooStrongError):
+        forecast("absolute", decay_schedule=DecaySchedule("linear", final=2), **RECIPE)
+
+
+@pytest.mark.parametrize(
+    ("options", "outcome"),
+    [
+        ({"cautious_decay": True}, "sign of their update; at least 90.665%"),
+        ({"decay_toward": "init"}, "90.665% of any distance from the initial weights"),
+    ],
+)
+def test_options_that_leave_the_weights_size_unknown_say_what_is_known(options, outcome):
+    found = forecast("fixed", **RECIPE, **options)
+    assert found.kept is None
+    assert outcome in found.lines()[2]
 
 
 @pytest.mark.parametrize(("rule", "factor"), [("l2", 0.01), ("scheduled", None)])

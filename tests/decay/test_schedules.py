@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 
@@ -154,7 +154,9 @@ def test_bad_options_are_refused_by_flag(options):
 @given(schedules, st.integers(1, 9), st.integers(15, 200))
 def test_stretches_cover_the_run_and_move_one_way(schedule, steps_per_epoch, total_steps):
     found = multipliers(schedule, steps_per_epoch, total_steps)
-    stretches = list(schedule.stretches(steps_per_epoch, total_steps))
+    stretches = dict.fromkeys(
+        schedule.stretch(step, steps_per_epoch, total_steps) for step in range(total_steps)
+    )
     assert [step for stretch in stretches for step in stretch] == list(range(total_steps))
     assert 0 <= min(found) <= max(found) <= 1
     for stretch in stretches:
@@ -170,12 +172,14 @@ def assert_sums_agree(schedule, steps_per_epoch, total_steps, rel):
     for power in (0, 1, 2):
         found = math.fsum(node.weight * node.multiplier**power for node in some)
         assert found == pytest.approx(math.fsum(s**power for s in every), rel=rel)
-    assert {min(every), max(every)} <= {node.multiplier for node in some}
+    assert max(every) == max(node.multiplier for node in some)
+    assert min(every) == pytest.approx(min(node.multiplier for node in some), abs=rel)
     assert (some[0].step, some[-1].step) == (0, total_steps - 1)
 
 
 @given(schedules, st.integers(1, 9), st.integers(1, 200))
 def test_short_runs_are_summed_exactly(schedule, steps_per_epoch, total_steps):
+    assume(total_steps < 60 * steps_per_epoch * (schedule.restart_epochs or total_steps))
     assert_sums_agree(schedule, steps_per_epoch, total_steps, rel=1e-12)
 
 
@@ -186,11 +190,21 @@ def test_short_runs_are_summed_exactly(schedule, steps_per_epoch, total_steps):
         ({"interval": "step", "warmup_epochs": 2}, 1000, 1e-10),
         ({"interval": "step", "restart_epochs": 1}, 200, 1e-5),
         ({}, 7, 1e-5),
+        ({"restart_epochs": 2, "warmup_epochs": 3}, 3, 1e-12),
+        ({"restart_epochs": 2.5}, 3, 1e-5),
+        ({"restart_epochs": 1.37, "interval": "step"}, 10, 1e-2),
+        ({"restart_epochs": 1, "restart_growth": 1.05, "interval": "step"}, 20, 1e-5),
         ({"shape": "step", "drop_epochs": 1, "drop_factor": 0.99}, 10, 1e-3),
     ],
 )
 def test_long_runs_are_summed_closely(options, steps_per_epoch, rel):
     assert_sums_agree(Schedule(**options), steps_per_epoch, 78_200, rel)
+
+
+def test_the_work_does_not_grow_with_the_restarts():
+    found = nodes(Schedule(interval="step", restart_epochs=2), 98, 98 * 10**5)
+    assert len(found) < 10_000
+    assert sum(node.weight * node.multiplier for node in found) == pytest.approx(50_000 * 197 / 2, rel=1e-5)
 
 
 def test_the_work_does_not_grow_with_the_run():

@@ -1,17 +1,29 @@
 """What a decay setting will do over a run, worked out with no training."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, NoReturn
 
 from wdd.decay.quadrature import nodes
-from wdd.decay.rules import DecayTooStrongError, PowerRule, Rule, Step, as_rule, checked_per_step
-from wdd.decay.schedules import Schedule
+from wdd.decay.rules import (
+    DecayTooStrongError,
+    PowerRule,
+    Rule,
+    Step,
+    as_rule,
+    checked_per_step,
+    require_valid_options,
+)
+from wdd.decay.schedules import DecaySchedule, Schedule
 from wdd.decay.wording import count, line, number, share
 from wdd.errors import require
 
 MOST_STEPS = 10**12
+# In how many parts a run is summed where λ moves, which it does smoothly, and where a rule reads the time.
+_BLOCKS_FOR_DECAY_SCHEDULE, _BLOCKS_FOR_TIMED_RULE = 512, 4096
+_CONSTANT = DecaySchedule()
 
 
 class Point(NamedTuple):
@@ -32,43 +44,70 @@ class Forecast:
     lr: float
     weight_decay: float
     schedule: Schedule
-    steps_per_epoch: int
+    steps_per_epoch: int | None
     total_steps: int
+    decay_schedule: DecaySchedule = _CONSTANT
+    cautious_decay: bool = False
+    decay_toward: str = "zero"
 
     @cached_property
     def points(self) -> list[Point]:
         """The first and last steps, those at which lr turns, and enough between to sum or draw the run."""
-        evaluate = cache(partial(_evaluate, self.rule, self.weight_decay, self.lr))
-        return [
-            Point(node.step, node.weight, self.lr * node.multiplier, *evaluate(node.multiplier))
-            for node in nodes(self.schedule, self.steps_per_epoch, self.total_steps)
-        ]
+        try:
+            return self._points(_Timeless, _BLOCKS_FOR_DECAY_SCHEDULE if self.decay_schedule.moves else None)
+        except _ReadsTheTimeError:
+            return self._points(Step, _BLOCKS_FOR_TIMED_RULE)
+
+    def step(self, index: int, lr: float, kind: type[Step] = Step) -> Step:
+        """What the rule is given at the step with this index and learning rate."""
+        weight_decay = self.decay_schedule.weight_decay(self.weight_decay, index, self.total_steps)
+        return kind(weight_decay, self.lr, lr, None, index, self.total_steps)
+
+    def _points(self, kind: type[Step], blocks: int | None) -> list[Point]:
+        cut = self.decay_schedule.steps_with_decay(self.total_steps)
+        points = []
+        for index, multiplier, weight in nodes(
+            self.schedule, self.steps_per_epoch, self.total_steps, cut, blocks
+        ):
+            step = self.step(index, self.lr * multiplier, kind)
+            points.append(Point(index, weight, step.lr, *_evaluate(self.rule, step)))
+        return points
 
     @property
-    def epochs(self) -> float:
-        return self.total_steps / self.steps_per_epoch
+    def epochs(self) -> float | None:
+        return self.total_steps / self.steps_per_epoch if self.steps_per_epoch else None
+
+    @property
+    def highest_weight_decay(self) -> float:
+        return max(self.weight_decay, self.decay_schedule.final or 0)
 
     @property
     def peak_per_step(self) -> float | None:
-        """d at the peak learning rate: the paper's λ′."""
-        if not self.rule.has_closed_form:
-            return None
-        return self.rule.per_step(Step(self.weight_decay, self.lr, self.lr))
+        """d at the peak learning rate and the starting λ: the paper's λ′."""
+        return self.rule.per_step(self.step(0, self.lr)) if self.rule.has_closed_form else None
 
     @cached_property
-    def log_kept(self) -> float | None:
-        """Σ log(1 − d), which stays accurate where `kept` rounds to 0 or 1."""
+    def product(self) -> float | None:
+        """∏(1 − d) over the run, where the settings alone give d."""
         if not self.rule.has_closed_form:
             return None
-        return math.fsum(
-            point.weight * math.log1p(-point.per_step) for point in self.points if point.per_step
-        )
+        logs = (point.weight * math.log1p(-point.per_step) for point in self.points if point.per_step)
+        return math.exp(math.fsum(logs))
 
     @property
     def kept(self) -> float | None:
-        """∏(1 − d): the share of the weights' size that decay alone would keep."""
-        log_kept = self.log_kept
-        return None if log_kept is None else math.exp(log_kept)
+        """The share of the weights' size that decay alone would keep, unless there is a `why_unknown`."""
+        return None if self.why_unknown else self.product
+
+    @property
+    def why_unknown(self) -> str | None:
+        if not self.rule.has_closed_form:
+            return "what this rule removes depends on the gradients"
+        if self.cautious_decay:
+            return "cautious decay skips elements by the sign of their update"
+        if self.decay_toward == "init":
+            return "decay pulls toward the initial weights, not toward 0"
+        return None
 
     @property
     def effective_first(self) -> float | None:
@@ -86,18 +125,25 @@ class Forecast:
 
     @property
     def timescale_epochs(self) -> float | None:
-        return self.timescale_steps and self.timescale_steps / self.steps_per_epoch
+        steps = self.timescale_steps
+        return steps / self.steps_per_epoch if steps and self.steps_per_epoch else None
 
     def lines(self) -> list[str]:
         """The rule, the strength and the outcome, a line each."""
-        strength = f"λ = {number(self.weight_decay)}"
-        if self.peak_per_step:
-            strength += f", λ′ = {number(self.peak_per_step)}"
+        options = ", cautious" * self.cautious_decay + ", toward init" * (self.decay_toward == "init")
         return [
-            line("rule", f"{self.rule.name}: {self.rule.equation}"),
-            line("decay", f"{strength}; effective factor {self._movement()}"),
+            line("rule", f"{self.rule.name}: {self.rule.equation}{options}"),
+            line("decay", f"{self._strength()}; effective factor {self._movement()}"),
             line("kept", self._outcome()),
         ]
+
+    def _strength(self) -> str:
+        text, moving = f"λ = {number(self.weight_decay)}", self.decay_schedule
+        if moving.shape != "constant":
+            text += f" to {number(moving.final or 0)} ({moving.shape})"
+        elif self.peak_per_step:
+            text += f", λ′ = {number(self.peak_per_step)}"
+        return text + (f", off after {share(moving.until)} of the run" if moving.until < 1 else "")
 
     def _movement(self) -> str:
         factors = [point.effective for point in self.points if point.effective is not None]
@@ -114,10 +160,14 @@ class Forecast:
         return f"moves between {number(lowest)} and {number(highest)}"
 
     def _outcome(self) -> str:
-        if self.kept is None and self.weight_decay:
-            return "not known before training: what this rule removes depends on the gradients"
-        kept = share(1.0 if self.kept is None else self.kept)
-        return f"{kept} of the weights' size after {count(self.epochs, 'epoch')}, by decay alone"
+        length = count(self.epochs, "epoch") if self.epochs else count(self.total_steps, "step")
+        if self.product is None and self.highest_weight_decay:
+            return f"not known before training: {self.why_unknown}"
+        kept = share(1.0 if self.product is None else self.product)
+        of = "any distance from the initial weights" if self.decay_toward == "init" else "the weights' size"
+        if self.cautious_decay and self.highest_weight_decay:
+            return f"not known before training: {self.why_unknown}; at least {kept} of {of}"
+        return f"{kept} of {of} after {length}, by decay alone"
 
 
 def forecast(
@@ -126,10 +176,13 @@ def forecast(
     lr: float,
     weight_decay: float,
     schedule: Schedule,
-    steps_per_epoch: int,
+    steps_per_epoch: int | None,
     total_steps: int,
+    decay_schedule: DecaySchedule = _CONSTANT,
+    cautious_decay: bool = False,
+    decay_toward: str = "zero",
 ) -> Forecast:
-    """Follow `rule` through a run whose peak learning rate is `lr`.
+    """Follow `rule` through a run whose peak learning rate is `lr`. `steps_per_epoch` may be None.
 
     >>> run = dict(schedule=Schedule(), steps_per_epoch=98, total_steps=9800)
     >>> print(*forecast("fixed", lr=1e-3, weight_decay=1e-2, **run).lines(), sep="\\n")
@@ -142,30 +195,45 @@ def forecast(
     """
     for name, value in {"lr": lr, "weight_decay": weight_decay}.items():
         require(0 <= value < math.inf, f"{name} must be finite and at least 0, not {value}")
-    for name, value in {"an epoch": steps_per_epoch, "a run": total_steps}.items():
-        require(1 <= value <= MOST_STEPS, f"{name} must have from 1 to {MOST_STEPS:,} steps, not {value:,}")
+    for name, steps in {"an epoch": steps_per_epoch, "a run": total_steps}.items():
+        if steps is not None:
+            require(
+                1 <= steps <= MOST_STEPS, f"{name} must have from 1 to {MOST_STEPS:,} steps, not {steps:,}"
+            )
+    rule = as_rule(rule)
+    require_valid_options(rule, cautious_decay, decay_toward)
     schedule.require_fits(steps_per_epoch, total_steps)
-    run = Forecast(as_rule(rule), lr, weight_decay, schedule, steps_per_epoch, int(total_steps))
-    if not _is_safe_throughout(run.rule, Step(weight_decay, lr, lr)):
+    options = decay_schedule, cautious_decay, decay_toward
+    run = Forecast(rule, lr, weight_decay, schedule, steps_per_epoch, int(total_steps), *options)
+    if not _is_safe_throughout(run):
         _ = run.points  # which checks each of them
     return run
 
 
-def _is_safe_throughout(rule: Rule, peak: Step) -> bool:
-    """A sweep checks thousands of settings, and a power rule's d is largest at the peak."""
-    if not isinstance(rule, PowerRule):
-        return not rule.has_closed_form
-    try:
-        checked_per_step(rule, peak)
-    except DecayTooStrongError:
-        return False  # a schedule may never reach the peak
-    return True
+def _is_safe_throughout(run: Forecast) -> bool:
+    """A short cut for a sweep's many settings: a power rule's d is largest at the highest lr and λ."""
+    if isinstance(run.rule, PowerRule):
+        with suppress(DecayTooStrongError):  # the run may never have both at once
+            checked_per_step(run.rule, Step.at_peak(run.highest_weight_decay, run.lr))
+            return True
+    return not run.rule.has_closed_form
 
 
-def _evaluate(rule: Rule, weight_decay: float, lr: float, s: float) -> tuple[float | None, float | None]:
+def _evaluate(rule: Rule, step: Step) -> tuple[float | None, float | None]:
     if rule.needs_second_moment:
         return None, None
-    step = Step(weight_decay, lr, lr * s)
     per_step = None if rule.in_gradient else checked_per_step(rule, step)
     effective = rule.effective(step)
     return per_step, None if math.isnan(effective) else effective
+
+
+class _ReadsTheTimeError(Exception):
+    pass
+
+
+class _Timeless(Step):
+    """A step that raises if a rule reads its index. Most rules do not, and can be summed from fewer steps."""
+
+    @property
+    def index(self) -> NoReturn:
+        raise _ReadsTheTimeError

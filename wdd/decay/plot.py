@@ -20,7 +20,7 @@ _FORMATS = (".png", ".pdf", ".svg")
 def plot_effective(
     axes: "Axes", forecasts: Mapping[str, Forecast], styles: Mapping[str, Mapping[str, Any]] | None = None
 ) -> None:
-    """Draw each forecast's effective factor by epoch, on a log scale and with a legend.
+    """Draw each forecast's effective factor by epoch, or by step in a run without epochs, on a log scale.
 
     A forecast with no factor to draw (no decay, or one that follows the gradients) is left out.
 
@@ -35,10 +35,12 @@ def plot_effective(
         factors = [point.effective or math.nan for point in forecast.points]
         if not any(map(math.isfinite, factors)):
             continue
-        epochs = [point.step / forecast.steps_per_epoch for point in forecast.points]
+        steps = [*(point.step for point in forecast.points), forecast.total_steps]
+        times = [step / (forecast.steps_per_epoch or 1) for step in steps]
         style = {"linestyle": dashes[len(curves) % len(dashes)], **(styles or {}).get(label, {})}
-        [curves[label]] = axes.plot([*epochs, forecast.epochs], [*factors, factors[-1]], label=label, **style)
-    axes.set(xlabel="epoch", ylabel="effective decay factor, d / lr", yscale="log")
+        [curves[label]] = axes.plot(times, [*factors, factors[-1]], label=label, **style)
+    unit = "epoch" if all(forecast.epochs for forecast in forecasts.values()) else "step"
+    axes.set(xlabel=unit, ylabel="effective decay factor, d / lr", yscale="log")
     if curves:
         for text in axes.legend(curves.values(), curves.keys()).get_texts():
             text.set_parse_math(False)

@@ -246,6 +246,15 @@ def as_rule(decay: str | Rule) -> Rule:
     return RULES[decay]
 
 
+def require_valid_options(rule: Rule, cautious_decay: Any, decay_toward: Any) -> None:
+    require(decay_toward in ("zero", "init"), f"decay_toward must be zero or init, not {decay_toward!r}")
+    require(cautious_decay in (True, False), f"cautious_decay must be true or false, not {cautious_decay!r}")
+    require(
+        not (cautious_decay and rule.in_gradient),
+        f"cautious_decay masks a shrink of the weights, and decay {rule.name} has none: use decoupled",
+    )
+
+
 class DecayTooStrongError(InputError):
     """A step would erase the weights or flip their signs."""
 

@@ -1,8 +1,8 @@
 """How the learning rate and λ move over a run, each as a pure function of the step."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal
@@ -131,21 +131,18 @@ class Schedule:
         last_first = reversed(range(0, total_steps, epoch))
         return not any(self._annealing(start, epoch, total_steps)[1] for start in last_first)
 
-    def stretches(self, steps_per_epoch: int | None, total_steps: int) -> Iterator[range]:
-        """The run, cut after the warm-up and at each restart. Within a stretch s moves one way only.
+    def stretch(self, step: int, steps_per_epoch: int | None, total_steps: int) -> range:
+        """The warm-up, or the cycle between two restarts, that holds `step`. In it s moves one way only.
 
-        >>> list(Schedule(warmup_epochs=1, restart_epochs=2).stretches(steps_per_epoch=10, total_steps=45))
-        [range(0, 10), range(10, 30), range(30, 45)]
+        >>> Schedule(warmup_epochs=1, restart_epochs=2).stretch(15, steps_per_epoch=10, total_steps=45)
+        range(10, 30)
         """
 
         def cycle(step: int) -> float:
             return self._locate(step, steps_per_epoch or total_steps, total_steps)[0]
 
-        start = 0
-        while start < total_steps:
-            stop = bisect_right(range(total_steps), cycle(start), lo=start, key=cycle)
-            yield range(start, stop)
-            start = stop
+        run, own = range(total_steps), cycle(step)
+        return range(bisect_left(run, own, hi=step, key=cycle), bisect_right(run, own, lo=step, key=cycle))
 
     def _warmup(self, epoch: int) -> int:
         return self.warmup_steps or math.ceil(_in_steps(self.warmup_epochs, epoch))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from wdd.decay.rules import RULES, Step, as_rule, checked_per_step
+from wdd.decay.rules import RULES, Step, as_rule, checked_per_step, require_valid_options
 from wdd.errors import require
 
 Group = dict[str, Any]
@@ -39,19 +39,14 @@ def check_options(group: Group) -> None:
     """Refuse options that are out of range, or that do not go together."""
     require_range("lr", group["lr"])
     require_range("weight_decay", group["weight_decay"])
-    peak, total, toward = group["peak_lr"], group["total_steps"], group["decay_toward"]
+    peak, total = group["peak_lr"], group["total_steps"]
     if peak is not None:
         require_range("peak_lr", peak)
     if total is not None:
         require_range("total_steps", total)
         require(total >= 1 and total % 1 == 0, f"total_steps must be a whole number above 0, not {total!r}")
-    require(toward in ("zero", "init"), f"decay_toward must be zero or init, not {toward!r}")
-    cautious, rule = group["cautious_decay"], as_rule(group["decay"])
-    require(cautious in (True, False), f"cautious_decay must be true or false, not {cautious!r}")
-    require(
-        not (cautious and rule.in_gradient),
-        f"cautious_decay masks a shrink of the weights, and decay {rule.name} has none: use decoupled",
-    )
+    rule = as_rule(group["decay"])
+    require_valid_options(rule, group["cautious_decay"], group["decay_toward"])
     if not rule.needs_second_moment:
         checked_per_step(rule, Step.at_peak(float(group["weight_decay"]), float(peak or group["lr"])))
 
