@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 import torch
 
 from benchmarks.figures import machine
-from wdd.training.devices import tune_process
+from wdd.training.process import tuned_process
 
 # Each is a function of the data's source and the device. It is imported only if it is asked for.
 PARTS = {
@@ -24,6 +24,7 @@ PARTS = {
 }
 
 
+@tuned_process()  # as in `fit`, so that the baselines gain from it too
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
@@ -34,7 +35,6 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
-    tune_process()  # as `fit` does, so that the baselines gain from it too
     print(json.dumps({"machine": machine(options.device)}), flush=True)
     for part in options.parts or PARTS:
         measure = resolve_name(f"benchmarks.{PARTS[part]}")

@@ -1,5 +1,6 @@
 """The callback that chooses how a run's steps are executed: eagerly, compiled, captured, or both."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -108,7 +109,8 @@ def _without_tf32() -> Iterator[None]:
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     # Setting `allow_tf32` keeps torch's two sets of switches in step. Reading it fails if they are not.
     before = cudnn.conv.fp32_precision == "tf32", matmul.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    cudnn.allow_tf32 = matmul.allow_tf32 = False
+    with warnings.catch_warnings(action="ignore"):  # torch 2.9 calls these deprecated
+        cudnn.allow_tf32 = matmul.allow_tf32 = False
     try:
         yield
     finally:
