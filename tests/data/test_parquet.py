@@ -119,6 +119,12 @@ def test_a_file_that_may_be_a_shard_is_not_passed_over(root, refusal, name):
     assert str(root / name) in refusal(root)
 
 
+def test_splits_of_two_data_sets_are_not_paired(root, refusal):
+    write_shard(root / "cats_train.parquet", *DATA["train"])
+    write_shard(root / "dogs_test.parquet", IMAGES, LABELS)
+    assert "different data sets" in refusal(root)
+
+
 def test_other_splits_are_unused(root, load):
     for name in ("train_extra-00000-of-00001", "unlabeled", "latest"):
         write_shard(root / f"{name}.parquet", IMAGES, LABELS)

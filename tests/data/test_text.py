@@ -52,8 +52,11 @@ def test_characters_are_tokens_and_the_last_tenth_is_held_out(verse, load):
     assert json.loads(json.dumps(data.facts)) == data.facts
 
 
-@pytest.mark.parametrize("saved", ["\ufeff" + VERSE, VERSE.replace("\n", "\r\n"), VERSE.replace("\n", "\r")])
-def test_a_byte_order_mark_and_line_endings_change_nothing(verse, load, saved):
+@pytest.mark.parametrize(
+    "saved",
+    ["\ufeff" + VERSE, VERSE.replace("\n", "\r\n"), VERSE.replace("\n", "\r"), VERSE.replace("ù", "u\u0300")],
+)
+def test_a_byte_order_mark_line_endings_and_split_accents_change_nothing(verse, load, saved):
     assert load(write(verse.with_name("saved"), saved.encode())).fingerprint == load(verse).fingerprint
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import mmap
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -185,7 +186,7 @@ def _read_characters(path: Path, vocabulary: str | None) -> tuple[Tokens, Tokens
         advice = "Prepare it as train.bin and val.bin, which are not loaded into memory."
         require_host_memory(_BYTES_WHILE_READING * path.stat().st_size, f"Reading {path}", advice)
         try:
-            codes = _code_points(path.read_text(encoding="utf-8-sig"))
+            codes = _code_points(unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig")))
         except UnicodeDecodeError as error:
             raise InputError(f"{not_text} (Byte {error.start:,}: {error.reason}.)") from None
     require(len(codes), f"{path} is empty.")

@@ -17,7 +17,7 @@ from wdd.models.cpu.products import (
 
 # A smaller batch does not repay the cost of transforming the kernel.
 MIN_BATCH = 64
-# On larger maps the stock strided convolutions are as quick.
+# On larger maps the padding wastes little work, and the stock convolutions are as quick.
 SMALL_SIDE = 8
 # On larger maps the transformed copy takes much memory, and saves little time.
 LARGE_SIDE = 64
@@ -46,7 +46,7 @@ class Conv3x3(_ShortCutConv):
         side, stride = max(height, width), self.stride[0]
         maps, kernel = nhwc(input), nhwc(self.weight)
         dtype = short_cut_dtype(input)
-        # In bfloat16 Toom-Cook would double the rounding errors, to save a fifth of the time at most.
+        # In bfloat16 Toom-Cook would double the rounding errors, for a small saving.
         if dtype == torch.float32 and stride == 1:
             if 1 < side <= toom_cook.MAX_SIDE:
                 return nchw(toom_cook.convolve_whole(maps, kernel))

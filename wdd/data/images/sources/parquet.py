@@ -21,9 +21,10 @@ from wdd.data.images.sources.source import (
 from wdd.errors import InputError, require
 
 _SPLIT = "|".join(SPLIT_NAMES)
-# train.parquet, train-00000-of-00003-HASH.parquet, pets_train_1.parquet and train_part2.parquet, but not
-# train_extra-00000-of-00001.parquet, which is another of Hugging Face's splits.
-_OF_SPLIT = re.compile(rf"(?:.*?[-_.])??({_SPLIT})(?!_[a-z]\w*-\d+-of-)[^a-z].*(?<=\.)parquet", re.IGNORECASE)
+# train.parquet, train-00000-of-00003-HASH.parquet, pets_train_1.parquet
+_SHARD = re.compile(rf"(?P<prefix>.*?[-_.])??(?P<split>{_SPLIT})([-_.]\d.*)?\.parquet", re.IGNORECASE)
+# train_part2.parquet and test2.parquet, but not another of Hugging Face's splits: train_extra-00000-of-00001
+_LIKE_A_SHARD = re.compile(rf"(.*[-_.])?({_SPLIT})(?!_\w+-\d+-of-)[^a-z].*parquet", re.IGNORECASE)
 # A shard's number: 2 in train-00002-of-00003, in Spark's part-00002-UUID, and in train_2.
 _NUMBER = re.compile(r"\d+(?=-of-\d)|(?<=^part-)\d+(?=-)|(?<![^-_.])\d+$")
 _TOTAL = re.compile(r"\d-of-(\d+)")
@@ -31,18 +32,28 @@ _TOTAL = re.compile(r"\d-of-(\d+)")
 
 def find(folder: Path, entries: list[os.DirEntry[str]]) -> Iterator[Source]:
     shards: dict[str, list[Path]] = defaultdict(list)
-    ignored = []
+    by_prefix, ignored = {}, []
     for entry in entries:
         # Spark and Dask write a folder named train.parquet.
         if (split := entry.name.lower().removesuffix(".parquet")) in SPLIT_NAMES and is_folder(entry):
             if any(map(_is_parquet, visible(entry))):
                 shards[split] += map(Path, filter(_is_parquet, files_below(entry.path)))
-        elif match := _OF_SPLIT.fullmatch(entry.name):
-            shards[match[1].lower()].append(Path(entry))
+        elif match := _SHARD.fullmatch(entry.name):
+            shards[match["split"].lower()].append(Path(entry))
+            by_prefix[match["prefix"]] = entry.path
         elif _is_parquet(entry):
             ignored.append(entry.path)
     if not shards:
         return
+    require(
+        len(by_prefix) < 2, f"These files seem to be of different data sets: {', '.join(by_prefix.values())}."
+    )
+    for path in ignored:
+        require(
+            not _LIKE_A_SHARD.fullmatch(Path(path).name),
+            f"{path} may or may not be part of a split. Move it away, or number the split's files, as in "
+            "train-0.parquet and train-1.parquet.",
+        )
     trains, tests = (
         [sorted(shards[name], key=_by_number) for name in names if name in shards]
         for names in (TRAIN_NAMES, TEST_NAMES)
