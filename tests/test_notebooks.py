@@ -7,7 +7,7 @@ from tests.running import REPOSITORY
 
 @pytest.mark.parametrize(
     ("name", "pictures", "text"),
-    [("explosion", 2, "exploding"), ("sweep", 1, "16/16"), ("monitors", 0, "decay/effective")],
+    [("explosion", 2, "exploding"), ("sweep", 2, "16/16"), ("monitors", 0, "decay/effective")],
 )
 def test_the_notebook_runs(workplace, name, pictures, text):
     notebook = nbformat.read(REPOSITORY / "notebooks" / f"{name}.ipynb", as_version=4)

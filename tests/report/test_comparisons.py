@@ -116,7 +116,7 @@ def test_format_1_runs_join_new_ones_unless_their_mathematics_or_code_may_differ
     old, new = {"code": None}, {"code": {"net.py": "1"}}
     runs = study(tmp_path / "same", arm("a", BASE, old), arm("b", WORSE, new, lr=0.1))
     assert len(report.compare(runs)) == 1
-    assert "an edit to net.py would go unseen" in report.conclusions(runs)
+    assert "check net.py for edits since: 4 runs" in report.conclusions(runs)
     changed = arm("b", WORSE, old, lr=0.1, format_1_mathematics=True)
     runs = study(tmp_path / "changed", arm("a", BASE, old), changed, arm("c", BASE, lr=0.2))
     assert rows(report.compare(runs), "experiment", "method") == [
@@ -158,7 +158,9 @@ def test_a_logged_loss_picks_the_best_setting_and_any_other_tag_is_read_at_the_t
     )
     assert report.compare(runs, metric="test/loss")["difference"].tolist() == [1]
     assert report.compare(runs, metric="grad_norm/loss")["difference"].tolist() == [20]
-    assert "b is higher than a (by 20 in grad_norm/loss)" in report.conclusions(runs, metric="grad_norm/loss")
+    assert "With a untuned, b is higher than a (by 20 in grad_norm/loss)" in report.conclusions(
+        runs, metric="grad_norm/loss"
+    )
 
 
 def test_a_run_that_lacks_the_tag_is_left_out_and_has_not_diverged(tmp_path):
@@ -218,6 +220,6 @@ def test_an_open_question_says_how_to_close_it(tmp_path):
     noisy = BASE + np.array([0.01, -0.01, 0.012, -0.008])
     runs = study(tmp_path, arm("a", BASE), arm("a", WORSE, lr=0.1), arm("b", WORSE), arm("b", noisy, lr=0.1))
     text = report.conclusions(runs)
-    assert f"about {report.compare(runs)['seeds_needed'][0]} seeds would decide" in text
+    assert f"about {report.compare(runs)['seeds_needed'][0]} seeds in all would decide" in text
     assert "The best lr was the lowest tried for a (0.001): try a lower lr." in text
     assert "The best lr was the highest tried for b (0.1): try a higher lr." in text

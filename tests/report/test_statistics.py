@@ -28,7 +28,7 @@ def method(decay, scores, guides=None):
         Cell(
             {LR: 1e-3 * 2**column, WEIGHT_DECAY: 1e-2 * 2**row},
             {
-                seed: Run("", False, score, guide)
+                seed: Run("", False, score, score, guide)
                 for seed, (score, guide) in enumerate(
                     zip(scores[:, row, column].tolist(), guides[:, row, column].tolist(), strict=True)
                 )
@@ -47,7 +47,7 @@ def trials(seeds, how_many=TRIALS, metric=ERROR, validation=False, **truths):
         luck, methods = random.normal(0, 0.01, (seeds, 1, 1)), []
         for decay, truth in truths.items():
             scores = truth + luck + random.normal(0, NOISE, (seeds, *truth.shape))
-            guides = scores + random.normal(0, NOISE, scores.shape) if validation else None
+            guides = truth + random.normal(0, 2 * NOISE, scores.shape) if validation else None
             methods.append(method(decay, scores, guides))
         yield Experiment("", methods, metric)
 

@@ -80,10 +80,11 @@ def _of_metric(experiment: Experiment, difference: float) -> str:
 
 def _sentences(comparison: Comparison, by_setting_first: bool) -> list[str]:
     method, baseline, at_best = comparison.method.title, comparison.baseline.title, comparison.at_best
-    parts = [gap for gap in comparison.by_setting if gap.verdict != "no verdict"]
     if not comparison.is_tuned:
-        return [f"{method} {_verdict(at_best)}."]
-    tuned = f"With each at its best, {method} {_verdict(at_best)}."
+        return [_verdict(at_best)]
+    untuned = [side.title for side in comparison.methods if not side.axes]
+    tuned = _verdict(at_best, f"With {untuned[0]} untuned, " if untuned else "With each at its best, ")
+    parts = [gap for gap in comparison.by_setting if gap.verdict != "no verdict"]
     if by_setting_first and any(gap.verdict != "inconclusive" for gap in parts):
         first = f"{method} is {_by_setting(parts, baseline)}."
         # Where the best settings tell the same story as one of these, a second sentence adds nothing.
@@ -93,21 +94,23 @@ def _sentences(comparison: Comparison, by_setting_first: bool) -> list[str]:
     return [tuned]
 
 
-def _verdict(gap: Gap) -> str:
-    """What follows the method's name in a sentence on one gap."""
-    baseline, seeds = gap.baseline.title, gap.difference.seeds
+def _verdict(gap: Gap, opening: str = "") -> str:
+    """A sentence on one gap."""
+    subject, baseline = f"{opening}{gap.method.title}", gap.baseline.title
     if gap.verdict == "equivalent":
-        return f"is no different from {baseline} in {gap.experiment.metric.name}"
+        return f"{subject} is no different from {baseline} in {gap.experiment.metric.name}."
     if gap.verdict == "different":
-        return f"is {gap.direction} than {baseline} ({_size(gap)})"
+        return f"{subject} is {gap.direction} than {baseline} ({_size(gap)})."
     if gap.verdict == "no verdict":
-        if seeds == 1 and not any(gap.diverged):
-            return f"cannot be judged against {baseline} on one seed ({_lean(gap)}): run at least three"
-        return f"cannot be judged against {baseline}: {_divergence(gap) or gap.remarks[0]}"
+        unjudged = f"{subject} cannot be judged against {baseline}"
+        if gap.difference.seeds == 1 and not any(gap.diverged):
+            return f"{unjudged} on one seed ({_lean(gap)}): run at least three."
+        return f"{unjudged}: {_divergence(gap) or gap.remarks[0]}."
     if gap.has_clear_sign and not any(gap.diverged):
         doubt = f"but perhaps by too little to matter: {_outlook([gap])}"
-        return f"is {gap.direction} than {baseline} ({_size(gap)}), {doubt}"
-    return f"cannot yet be told from {baseline} ({_divergence(gap) or _lean(gap)}): {_outlook([gap])}"
+        return f"{subject} is {gap.direction} than {baseline} ({_size(gap)}), {doubt}."
+    question = f"whether {gap.method.title} differs from {baseline} ({_divergence(gap) or _lean(gap)})"
+    return f"{opening}{'it' if opening else 'It'} is undecided {question}: {_outlook([gap])}."
 
 
 def _by_setting(parts: list[Gap], baseline: str) -> str:
@@ -160,7 +163,7 @@ def _divergence(gap: Gap) -> str:
 
 def _outlook(gaps: list[Gap]) -> str:
     if needed := [seeds for gap in gaps if (seeds := gap.seeds_needed)]:
-        return f"about {max(needed)} seeds would decide{'' if len(needed) == len(gaps) else ' some'}"
+        return f"about {max(needed)} seeds in all would decide{'' if len(needed) == len(gaps) else ' some'}"
     return f"even {MOST_SEEDS} seeds may not decide"
 
 

@@ -103,6 +103,7 @@ def _ending(row: _Row, runs: Runs, metric: Metric) -> Ending:
     if split == "test":
         validation = row.get("final_val_error", math.nan) if name == "error" else logged(f"val/{name}")
     diverged = row["status"] == "diverged" or not math.isfinite(row.get("final_test_metric", math.nan))
+    diverged |= score(metric.ranking) == math.inf
     kept = row.get("decay_kept")
     if kept is None and row.get(WEIGHT_DECAY) == 0 and "trainer.callbacks" not in row:
         kept = None if row.get("decay_schedule.final") else 1.0  # L2 records none, even at λ = 0

@@ -118,10 +118,9 @@ def _method(
 
     def run(folder: str, ending: Ending) -> Run:
         if ending.diverged:
-            return Run(folder, True, worst_score, worst_guide)
-        return Run(
-            folder, False, ending.score, ending.validation if has_validation else ending.ranking, ending.kept
-        )
+            return Run(folder, True, worst_score, worst_guide, worst_guide)
+        guide = ending.validation if has_validation else ending.ranking
+        return Run(folder, False, ending.score, ending.ranking, guide, ending.kept)
 
     cells = []
     for point, members in sorted(group(entries, lambda entry: tuple(_split(entry, axes)[0].items())).items()):
@@ -169,10 +168,7 @@ def _notices(experiment: Experiment, entries: list[Entry], worst_score: float) -
             yield f"Repeats differ in {metric.name} by up to {metric.amount(spread)}."
     files = sorted({one_line(file) for ending in endings.values() for file in ending.code or ()})
     if files and (unrecorded := [folder for folder, ending in endings.items() if ending.code is None]):
-        yield (
-            f"Format 1 has no record of code, so an edit to {listed(files)} would go unseen since "
-            f"{_some(unrecorded)}."
-        )
+        yield f"No record of code, so check {listed(files)} for edits since: {_some(unrecorded)}."
 
 
 def _some(folders: list[str]) -> str:

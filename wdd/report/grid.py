@@ -23,14 +23,16 @@ class Run:
 
     Attributes:
         score: Its value of the report's metric.
-        guide: The value by which settings are chosen. It differs from `score` where there is a validation
-            split, or where a lower score is not a better one.
+        ranking: The value that tuning tries to lower: `score`, or the task's metric if a lower score is not
+            a better one.
+        guide: The value by which settings are chosen: `ranking`, on the validation split if there is one.
         kept: The share of a weight that the decay which it applied would keep, if that is known.
     """
 
     folder: str
     diverged: bool
     score: float
+    ranking: float
     guide: float
     kept: float | None = None
 

@@ -2,7 +2,7 @@
 
 from wdd.report.tables import Table
 
-_ALIGNMENTS = {"text": "l", "verdict": "l", "number": "r", "note": "p{9em}"}
+_ALIGNMENTS = {"text": "l", "verdict": "l", "number": "r"}
 # What LaTeX would act on, then what its default fonts would misprint or lack.
 _ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
@@ -14,7 +14,7 @@ _ESCAPES = str.maketrans(
 
 
 def latex(table: Table, experiment: str) -> str:
-    """A `tabular`, under a comment that says what it is."""
+    """A `tabular`, under a comment that says what it is. Its notes would not fit a page, so are comments."""
     columns = [column for column in table.columns if column.kind in _ALIGNMENTS]
     heads, *rows = (
         # Without the braces, the `\\` before a row would take a leading [ or * for its own option.
@@ -23,4 +23,10 @@ def latex(table: Table, experiment: str) -> str:
     )
     begin = rf"\begin{{tabular}}{{{''.join(_ALIGNMENTS[column.kind] for column in columns)}}}"
     lines = [begin, r"\toprule", heads, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
-    return "\n".join([f"% {experiment}: {table.title}", *lines, ""])
+    notes = [
+        f"% {column.head}, row {row}: {cell}"
+        for column in table.columns
+        for row, cell in enumerate(column.cells, start=1)
+        if column.kind == "note" and cell
+    ]
+    return "\n".join([f"% {experiment}: {table.title}", *lines, *notes, ""])

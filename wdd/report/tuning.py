@@ -18,7 +18,7 @@ class Outcome(NamedTuple):
 
     Attributes:
         held_out: Each seed's result with settings chosen on other seeds, which may miss the best setting.
-        selected: The mean result with settings chosen on all seeds, which is flattered by their luck.
+        selected: The mean result with settings chosen on all seeds' own scores, which their luck flatters.
     """
 
     held_out: np.ndarray
@@ -46,7 +46,7 @@ class Scores:
         values: The runs' scores.
         diverged: Which runs diverged.
         guides: For each seed, the mean guide of the seeds that choose its cell.
-        overall: The mean guide of all seeds, in every row.
+        overall: In every row, the mean ranking over all seeds.
     """
 
     cells: list[Cell]
@@ -59,13 +59,13 @@ class Scores:
     def of(cls, cells: list[Cell], seeds: list[int]) -> "Scores":
         cells = [cell for cell in cells if cell.runs.keys() >= set(seeds)]
         runs = [[cell.runs[seed] for cell in cells] for seed in seeds]
-        values, diverged, guides = (
+        values, diverged, rankings, guides = (
             np.array([[getattr(run, name) for run in row] for row in runs])
-            for name in ("score", "diverged", "guide")
+            for name in ("score", "diverged", "ranking", "guide")
         )
         # A cell at which every choosing seed diverged is never chosen, nor tuned from.
         others = np.where(other_seeds(diverged) == 1, np.inf, other_seeds(guides))
-        overall = np.where(diverged.all(axis=0), np.inf, guides.mean(axis=0))
+        overall = np.where(diverged.all(axis=0), np.inf, rankings.mean(axis=0))
         return cls(cells, values, diverged, others, np.broadcast_to(overall, guides.shape))
 
     @property

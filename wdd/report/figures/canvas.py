@@ -43,6 +43,8 @@ _DEFAULTS: dict[Any, Any] = {
 # These do not. Users' names must not reach LaTeX, cropping would change the width, and the same runs should
 # give the same bytes.
 _FIXED: dict[Any, Any] = {
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
     "text.usetex": False,
     "text.parse_math": True,
     "savefig.bbox": None,
@@ -121,7 +123,7 @@ class Picture(Figure):
         content = io.BytesIO()
         with mpl.rc_context(self._style), _no_glyph_warnings():
             self.savefig(content, format=file_format, metadata=FORMATS[file_format])
-        self.set_layout_engine("none")  # laying out takes longer than drawing, and once is enough
+            self.set_layout_engine(None)  # laying out takes longer than drawing, and once is enough
         return content.getvalue()
 
     def _repr_png_(self) -> bytes:

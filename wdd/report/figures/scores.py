@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from wdd.decay.wording import number
 from wdd.report.comparison import Comparison, Gap
 from wdd.report.figures.axes import axis_label, log_places, magnify, score_axis, ticks
 from wdd.report.figures.canvas import SIDE_BY_SIDE, Picture, line_style, marker, plain
@@ -126,10 +127,10 @@ def _score_panel(
     rows = [line_of(method, flag, through.get(method)) for method in methods]
     values = sorted({cell.point[flag] for cells in rows for cell in cells if flag and flag in cell.point})
     places = dict(zip(values, log_places(values), strict=True))
-    spacing = float(np.diff(list(places.values())).min()) if len(places) > 1 else 1.0
+    span = max(np.ptp(list(places.values()) or [0]), 0.1)
+    inches = figure.panel_width - 0.8
     # Methods stand a little apart, so that their markers do not cover each other.
-    span = max(np.ptp(list(places.values()) or [0]), spacing)
-    nudge = min(0.11 * span / (figure.panel_width - 0.8), 0.7 * spacing / len(methods))
+    nudge = min(0.11 * span / inches, 0.7 * span / max(map(len, rows)) / len(methods))
     entries: dict[str, Artist] = {}
     for index, (method, cells) in enumerate(zip(methods, rows, strict=True)):
         look = line_style(index)
@@ -140,7 +141,7 @@ def _score_panel(
                 index - (len(methods) - 1) / 2
             )
         else:  # the method has no such setting, so it is a level to compare with
-            x = np.array([min(places.values(), default=0) - spacing / 2])
+            x = np.array([min(places.values(), default=0) - span / 6])
             axes.axhline(np.nan if cells[0].diverged else scale * cells[0].score, **look)
         entries[method_label(method, flag, through.get(method))] = _draw_cells(axes, x, cells, scale, index)
     drawn = [cell for cells in rows for cell in cells]
@@ -153,7 +154,10 @@ def _score_panel(
         entries["diverged"] = diverged_key()
     axes.margins(x=0.06, y=0.08)
     if flag and values:
-        axes.set_xticks(*ticks(values, np.array(list(places.values())), most=int(1.3 * figure.panel_width)))
+        letters = 2 + max(len(number(value)) for value in values)
+        axes.set_xticks(
+            *ticks(values, np.array(list(places.values())), most=max(1, int(14 * inches / letters)))
+        )
         axes.set_xlabel(axis_label(flag))
     else:
         names = [plain(method.title) for method in methods]
