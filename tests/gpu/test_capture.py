@@ -18,6 +18,7 @@ CASES = {
     "SGD": ["--optimizer", "wdd.SGD", "--optimizer.momentum", 0.9, "--trainer.num_sanity_val_steps", 1],
     "an optimizer that keeps gradients": ["--optimizer", "tests.gpu.meddling.KeepsGradients"],
     "a callback that edits the network": ["--trainer.callbacks", "tests.gpu.meddling.Edits"],
+    "label smoothing": ["--model.label_smoothing", 0.1],
     "a user's network, when asked": ["--model.network", "tests.gpu.meddling.Plain", *ASKED],
 }
 

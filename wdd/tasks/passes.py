@@ -28,5 +28,5 @@ class Passes:
         loss.backward()
 
     def test(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """The scores of a held-out batch."""
+        """The scores of a held-out batch, which are the caller's to keep."""
         return self.step(inputs, targets)[1]

@@ -125,6 +125,13 @@ class Task(LightningModule):
 
     # Lightning's hooks.
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning notes the name of the current hook here forty times a step, and `nn.Module` is slow at it.
+        if (value is None or type(value) is str) and name in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def forward(self, inputs: Tensor) -> Any:
         return self.outputs_of(self.network, inputs)
 
@@ -174,9 +181,7 @@ class Task(LightningModule):
     def _hold(self, batch: Any, split: str) -> None:
         inputs, targets = batch[:2]
         # A rank's part of a short last batch may be empty.
-        scores = (
-            self.passes.test(inputs, targets).clone() if len(targets) else torch.zeros(3, device=self.device)
-        )
+        scores = self.passes.test(inputs, targets) if len(targets) else torch.zeros(3, device=self.device)
         self._held_out_batches.setdefault(split, []).append(scores)
 
     def on_validation_epoch_end(self) -> None:

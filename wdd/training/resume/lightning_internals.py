@@ -1,9 +1,12 @@
 """Lightning's Trainer, less the parts that lose or miscount a run. All use of its private API is here."""
 
+from collections import OrderedDict
+from contextlib import nullcontext
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loops import _TrainingEpochLoop
+from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
@@ -21,6 +24,8 @@ class RunTrainer(Trainer):
         self.fit_loop.epoch_loop = _EpochLoop(self, min_steps=self.min_steps, max_steps=self.max_steps)
         self._checkpoint_connector = _Checkpoints(self)
         self._signal_connector = _NoSignals(self)
+        if arguments.get("profiler") is None:
+            self.profiler = _NoProfiler()
 
     @property
     def is_single_or_ddp(self) -> bool:
@@ -33,6 +38,15 @@ class RunTrainer(Trainer):
     def stops_early(self) -> bool:
         """Whether a callback has asked to stop, and `min_epochs` and `min_steps` allow it."""
         return self.should_stop and self.fit_loop._can_stop_early
+
+
+class _NoProfiler(PassThroughProfiler):
+    """Lightning's idle profiler makes a generator for each of a step's sixty hooks, which slows a GPU run."""
+
+    _nothing = nullcontext()
+
+    def profile(self, action_name: str) -> Any:
+        return self._nothing
 
 
 class _NoSignals(_SignalConnector):
@@ -66,6 +80,7 @@ class _Checkpoints(_CheckpointConnector):
 
 class _EpochLoop(_TrainingEpochLoop):
     _skipped_batches = 0
+    _step_arguments: list[str] | None = None
 
     def seek(self, earlier_batches: int, batch: int, step: int) -> None:
         """Lightning's own restore would start the epoch over, or run a batch twice."""
@@ -89,6 +104,11 @@ class _EpochLoop(_TrainingEpochLoop):
         )
         ends = last_epoch_ends or self.global_step == self.max_steps
         return ends or super()._should_check_val_fx(data_fetcher)  # which covers an early stop
+
+    def _build_kwargs(self, kwargs: OrderedDict, batch: Any, batch_idx: int) -> OrderedDict:
+        """Lightning inspects the signature of `training_step` at every step. Once is enough."""
+        self._step_arguments = self._step_arguments or list(super()._build_kwargs(kwargs, batch, batch_idx))
+        return OrderedDict(zip(self._step_arguments, (batch, batch_idx), strict=False))
 
     def _broadcast_sigterm_tensor(self) -> None:
         """Lightning's waits for the device at every step. `Checkpointer` has the ranks vote seldom."""
