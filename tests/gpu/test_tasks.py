@@ -44,8 +44,7 @@ def test_a_language_model_is_captured_by_default():
 def test_a_language_models_step_is_one_replay_and_at_most_12_other_operations(simulation):
     with activity_of_each_step(simulation) as steps:
         fit_text("run", "--trainer.gradient_clip_val", "null")
-    print([sum(s['operations'].values()) for s in steps])
-    for step in steps[2:5]:
+    for step in steps[8:11]:  # earlier steps capture, are tested after, or are measured by the monitors
         assert (step["operations"].pop("replay"), step["waits"]) == (1, {})
         assert sum(step["operations"].values()) <= 12, str(step)
 
