@@ -223,3 +223,15 @@ def test_an_open_question_says_how_to_close_it(tmp_path):
     assert f"about {report.compare(runs)['seeds_needed'][0]} seeds in all would decide" in text
     assert "The best lr was the lowest tried for a (0.001): try a lower lr." in text
     assert "The best lr was the highest tried for b (0.1): try a higher lr." in text
+
+
+def test_a_wrapped_optimizer_is_tuned_on_its_own_lr(tmp_path):
+    lion = {"optimizer": "wdd.Decayed", "optimizer__optimizer": "my.Lion"}
+    wrapped = arm("adamw", WORSE, **lion) + arm("adamw", BASE, lr=0.1, **lion)
+    for at, (flags, error, fields) in enumerate(wrapped):
+        write_run(tmp_path / str(at), flags, error, **fields)
+        result = tmp_path / str(at) / "result.json"
+        result.write_text(result.read_text().replace('"optimizer.lr"', '"optimizer.optimizer.lr"'))
+    runs = wdd.load_runs(tmp_path)
+    assert report.best_settings(runs)["command"][0].endswith(" --optimizer.optimizer.lr 0.1")
+    assert report.conclusions(runs).startswith("Lion with decoupled decay is the only method here")

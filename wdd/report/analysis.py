@@ -8,7 +8,7 @@ from pathlib import Path
 from wdd.report.claims import Claim, judge_claims
 from wdd.report.comparison import Comparison, compare_methods
 from wdd.report.experiments import Question, find_experiments
-from wdd.report.grid import WEIGHT_DECAY, Experiment, Method, Plane
+from wdd.report.grid import LR, WEIGHT_DECAY, WRAPPED_LR, Experiment, Method, Plane
 from wdd.report.intervals import Estimate
 from wdd.report.tuning import one_at_a_time_loss, paired_scores, valley_slope
 from wdd.report.wording import symbol
@@ -102,7 +102,10 @@ def _analyse(experiment: Experiment, question: Question, root: Path) -> Analysis
 
 def _leads(comparisons: list[Comparison], claims: list[Claim]) -> list[Comparison]:
     """The user's own methods come first. The paper's methods are compared as the paper pairs them."""
-    papers = [claim.comparison for claim in claims if claim.number < 3]
+    papers = [claim.comparison for claim in claims if claim.number == 1]
+    for pair in (claim.comparison for claim in claims if claim.number == 2):
+        # The same way round as in the table of comparisons, if it is there.
+        papers.append(next((each for each in comparisons if each.methods == pair.methods), pair))
     covered = {method for comparison in papers for method in comparison.methods}
     return [comparison for comparison in comparisons if not comparison.methods <= covered] + papers
 
@@ -128,5 +131,6 @@ def _command(method: Method, run: RunFolder) -> str:
     """The run's config is enough to repeat it. The flags show the reader what was tuned."""
     words = ["wdd", "fit", "--config", str(run.config)]
     for flag, value in method.held().items():
-        words += [f"--{flag}", f"{value:.12g}"]
+        is_wrapped = flag == LR and "optimizer.optimizer" in method.settings
+        words += [f"--{WRAPPED_LR if is_wrapped else flag}", f"{value:.12g}"]
     return shlex.join(words)

@@ -20,7 +20,7 @@ def answer(analysis: Analysis) -> list[str]:
     claims, paragraphs = list(analysis.claims), []
     opening = f"In this study of {analysis.experiment.setup}, the"
     for lead in analysis.leads:
-        own = [claim for claim in claims if claim.comparison.methods == lead.methods]
+        own = [claim for claim in claims if claim.number < 3 and claim.comparison.methods == lead.methods]
         sentences = _sentences(lead, by_setting_first=any(claim.number == 1 for claim in own))
         for claim in own:
             sentences.append(_claim(opening, claim, "the two"))
@@ -171,9 +171,15 @@ def _claim(opening: str, claim: Claim, both: str = "") -> str:
     sentence = (
         f"{opening} paper's {_ORDINALS[claim.number]} claim, that {claim.statement(both)}, {claim.status}"
     )
-    if claim.number == 3 and claim.status == "is undecided" and claim.overall.verdict == "inconclusive":
-        return f"{sentence}: {_outlook([claim.overall])}."
-    return f"{sentence}."
+    gap = claim.overall
+    if claim.number < 3 or not gap.difference.seeds:
+        return f"{sentence}."
+    if claim.status == "is undecided" and gap.verdict == "inconclusive":
+        sentence += f": {_outlook([gap])}"
+    # Luck can make a measured loss negative, which is to say that nothing was lost.
+    sides = zip((gap.method, gap.baseline), gap.values, strict=True)
+    lost = listed(f"{gap.experiment.metric.amount(max(0, value))} with {side.title}" for side, value in sides)
+    return f"{sentence}. The {gap.experiment.metric.name} {gap.scope} is {lost}."
 
 
 def _lone_method(analysis: Analysis) -> str:

@@ -20,7 +20,7 @@ from wdd.report.grid import LR, WEIGHT_DECAY, Experiment, Method
 _STATEMENTS = {
     1: "{both} perform alike",
     2: "the gap between {both} is small",
-    3: "{baseline} is hardly easier than {method} to tune one setting at a time",
+    3: "decoupling hardly makes tuning easier",
 }
 _RULE_FLAGS = ("optimizer.decay", "optimizer.decoupled_weight_decay")
 
@@ -41,9 +41,8 @@ class Claim:
 
     def statement(self, both: str = "") -> str:
         """What the paper says of this pair. `both` stands for their two names."""
-        method, baseline = self.comparison.method.title, self.comparison.baseline.title
-        both = both or f"{method} and {baseline}"
-        return _STATEMENTS[self.number].format(both=both, method=method, baseline=baseline)
+        both = both or f"{self.comparison.method.title} and {self.comparison.baseline.title}"
+        return _STATEMENTS[self.number].format(both=both)
 
     @property
     def status(self) -> str:
@@ -51,7 +50,7 @@ class Claim:
         verdict = self.overall.verdict
         parts = self.comparison.by_setting if self.number == 1 else []
         if self.number == 3 and verdict != "equivalent" and self.overall.interval[1] < 0:
-            return "holds, since it is in fact harder"
+            return "holds: here it makes tuning harder"
         if verdict in ("inconclusive", "no verdict"):
             return "is undecided"
         if verdict == "equivalent":

@@ -7,7 +7,7 @@ from typing import Any
 from wdd.config.flags import Flags
 from wdd.decay.wording import count
 from wdd.errors import require
-from wdd.report.grid import WEIGHT_DECAY
+from wdd.report.grid import LR, WEIGHT_DECAY, WRAPPED_LR
 from wdd.report.metric import Metric
 from wdd.report.wording import one_line
 from wdd.runs.tables import Runs
@@ -73,7 +73,9 @@ def read_entries(runs: Runs, metric: str) -> list[Entry]:
         # A list of numbers has a column for each element. 1 and 1.0 are one setting, as are two floats that
         # differ only by rounding.
         settings = {
-            flag: float(f"{value:.12g}") if type(value) in (int, float) else value
+            LR if flag == WRAPPED_LR else flag: float(f"{value:.12g}")
+            if type(value) in (int, float)
+            else value
             for flag in flags
             if (value := row.get(flag)) is not None and not isinstance(value, tuple)
         }

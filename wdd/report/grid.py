@@ -13,6 +13,7 @@ from wdd.decay.rules import Rule
 from wdd.report.metric import Metric
 
 LR = "optimizer.lr"
+WRAPPED_LR = "optimizer.optimizer.lr"  # where `wdd.Decayed` has it; a report calls it `LR` too
 WEIGHT_DECAY = "optimizer.weight_decay"
 NEGLIGIBLE_SHRINK = 0.01
 
@@ -95,8 +96,12 @@ class Method:
 
     @property
     def family(self) -> str:
-        """The optimizer's class name, with AdamW as Adam."""
-        return str(self.settings.get("optimizer")).rpartition(".")[2].replace("AdamW", "Adam")
+        """The class name of the optimizer, or of the one that it wraps, with AdamW as Adam."""
+        return (
+            str(self.settings.get("optimizer.optimizer", self.settings.get("optimizer")))
+            .rpartition(".")[2]
+            .replace("AdamW", "Adam")
+        )
 
     @cached_property
     def axes(self) -> list[str]:

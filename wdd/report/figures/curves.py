@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from wdd.decay.wording import number
 from wdd.report.comparison import Comparison, matched_cells
@@ -72,7 +72,9 @@ def effective_decay(
         return None
     axes.set(xlabel=experiment.clock, ylabel="effective decay factor, d / lr", yscale="log")
     axes.yaxis.set_major_formatter(lambda value, _: number(value))
-    axes.yaxis.set_minor_formatter(LogFormatter())
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    low, high = np.log10(axes.get_ylim())
+    axes.set_ylim(10 ** np.floor(low), 10 ** np.ceil(high))
     axes.grid(axis="y")
     is_tuned = any(method.axes for method in experiment.methods)
     where = " where the methods differ most" if widest else " at each method's best setting"
@@ -126,8 +128,10 @@ def _panel_title(cells: dict[Method, Cell], flag: str | None) -> str:
     placed = [method for method, cell in cells.items() if flag in cell.point]
     by_value = group(placed, lambda method: describe({flag: cells[method].point[flag]}))
     values = sorted(by_value, key=lambda value: -len(by_value[value]))
-    others = [f"{listed(plain(m.title) for m in by_value[value])}: {plain(value)}" for value in values[1:]]
-    return "\n".join([*map(plain, values[:1]), *others])
+    lines = [f"{listed(plain(m.title) for m in by_value[value])}: {plain(value)}" for value in values]
+    if values and 2 * len(by_value[values[0]]) > len(placed):
+        lines[0] = plain(values[0])
+    return "\n".join(lines)
 
 
 def _band(axes: Axes, scores: pd.DataFrame, cell: Cell, index: int) -> list[float]:
