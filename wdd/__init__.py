@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from wdd.decay.schedules import DecaySchedule, Schedule
     from wdd.models.gpt import gpt
     from wdd.models.resnet import resnet18
+    from wdd.monitor.audit import audit
+    from wdd.monitor.watch import watch
     from wdd.optim import SGD, Adam, Combined, Decayed, decay_groups
     from wdd.runs.tables import load_runs
     from wdd.tasks.images import Classifier, ImageDataModule
@@ -34,6 +36,7 @@ __all__ = [
     "Step",
     "Task",
     "TensorData",
+    "audit",
     "callbacks",
     "convert_weight_decay",
     "decay_groups",
@@ -42,6 +45,7 @@ __all__ = [
     "load_runs",
     "report",
     "resnet18",
+    "watch",
 ]
 
 # Names load on first use, so that `wdd explain` and `wdd --help` never import torch.
@@ -51,6 +55,8 @@ _HOMES = {
     "Decayed": "optim",
     "Combined": "optim",
     "decay_groups": "optim",
+    "watch": "monitor.watch",
+    "audit": "monitor.audit",
     "PowerRule": "decay.rules",
     "Rule": "decay.rules",
     "Step": "decay.rules",

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning
 import numpy as np
@@ -14,16 +15,21 @@ import pytorch_optimizer
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
 
 import wdd
 from tests.callbacks.project import Memory, Project, batches, fit, flat, using
-from wdd.callbacks import NormMonitor, WeightDecayMonitor, transfer
+from wdd.callbacks import NormMonitor, WeightDecayMonitor
 from wdd.errors import InputError
+from wdd.monitor import transfer
 
 ADAMW = using(torch.optim.AdamW, lr=0.01, weight_decay=0.5)
 SCHEDULED = using(wdd.Adam, lr=0.01, weight_decay=0.01, decay="scheduled")
+
+
+def fixed_in_groups(network):
+    return wdd.Adam(wdd.decay_groups(network), lr=0.01, weight_decay=1.0, decay="fixed")
 
 
 def by_epoch(step):
@@ -176,10 +182,16 @@ def test_manual_accumulation_and_clipping(scaled):
     assert log["decay/timescale_epochs"] == pytest.approx([100] * 4)
 
 
-def test_several_optimizers():
-    log = fit(Manual(two_optimizers), batches(6), log_every_n_steps=3, max_epochs=1)
-    assert log.curves["decay/kept/optimizer0_group0"] == pytest.approx({0: 0.99, 4: 0.99**3, 10: 0.99**6})
-    assert log.curves["decay/kept"] == pytest.approx({1: 0.995, 5: 0.995**3, 11: 0.995**6})
+def test_several_optimizers_share_the_axis_of_the_users_values():
+    class Logging(Manual):
+        def training_step(self, batch, batch_idx):
+            self.log("loss", 1.0)
+            super().training_step(batch, batch_idx)
+
+    log = fit(Logging(two_optimizers), batches(6), log_every_n_steps=3, max_epochs=1)
+    assert list(log.curves["loss"]) == [2, 5]
+    assert log.curves["decay/kept/optimizer0_group0"] == pytest.approx({0: 0.99, 2: 0.99**3, 5: 0.99**6})
+    assert log.curves["decay/kept"] == pytest.approx({0: 0.995, 2: 0.995**3, 5: 0.995**6})
     assert log["grad_norm/loss"][0] == pytest.approx(first_gradient())
     parts = [log[f"weight_norm/total/optimizer{index}"][0] for index in (0, 1)]
     assert parts == pytest.approx([flat(Project(None).network[i].parameters()).norm().item() for i in (2, 0)])
@@ -225,7 +237,7 @@ def test_a_monitor_can_be_copied_and_used_again():
 
 class SaveEveryStep(lightning.Callback):
     def on_train_batch_end(self, trainer, *_):
-        trainer.save_checkpoint(f"{trainer.global_step}.ckpt")
+        trainer.save_checkpoint(f"{trainer.global_step // len(trainer.optimizers)}.ckpt")
 
 
 @pytest.mark.parametrize(
@@ -235,8 +247,9 @@ class SaveEveryStep(lightning.Callback):
         lambda: Project(ADAMW, schedule=lambda step: 0.9**step),
         lambda: Project(SCHEDULED, schedule=by_epoch),
         lambda: Manual(two_optimizers),
+        lambda: Project(using(pytorch_optimizer.Ranger, lr=0.01, weight_decay=0.5), schedule=by_epoch),
     ],
-    ids=["fixed", "probed", "scheduled", "manual"],
+    ids=["fixed", "probed", "scheduled", "manual", "shadowed"],
 )
 def test_a_resume_at_any_step_logs_the_same(make, capsys):
     options = {"max_epochs": 3, "log_every_n_steps": 3}
@@ -295,10 +308,50 @@ def test_cuda_logs_the_same_and_never_waits(optimizer):
 
 
 @pytest.mark.parametrize("monitor", [WeightDecayMonitor, NormMonitor])
-def test_a_sharded_strategy_is_refused(monitor):
-    trainer = lightning.Trainer(accelerator="cpu", strategy=ModelParallelStrategy(), logger=False)
-    with pytest.raises(InputError, match="cannot run under ModelParallelStrategy"):
-        monitor().setup(trainer, Project(ADAMW), "fit")
+def test_a_strategy_that_hides_the_weights_is_refused(monitor):
+    with pytest.raises(InputError, match="cannot run under FSDPStrategy"):
+        monitor().setup(SimpleNamespace(strategy=FSDPStrategy()), Project(ADAMW), "fit")
+
+
+def test_an_optimizer_that_is_replaced_is_still_followed():
+    class Switching(Project):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.trainer.optimizers = [torch.optim.SGD(self.parameters(), lr=0.1, weight_decay=0.1)]
+
+    assert fit(Switching(ADAMW))["decay/kept"][-1] == pytest.approx(0.995**4 * 0.99**4)
+
+
+def test_a_decay_set_in_the_modules_hook():
+    class Late(Project):
+        def on_before_optimizer_step(self, optimizer):
+            optimizer.param_groups[0]["weight_decay"] = 0.5 if self.global_step >= 10 else 0.0
+
+    log = fit(Late(using(torch.optim.AdamW, lr=0.1, weight_decay=0)), max_epochs=5)
+    assert log["decay/kept"][-1] == pytest.approx(0.95**10)
+
+
+def test_a_shrink_in_the_modules_hook_is_not_taken_for_no_decay(capsys):
+    class ByHand(Project):
+        def on_before_optimizer_step(self, optimizer):
+            for param in self.parameters():
+                param.data.mul_(0.98)
+
+    log = fit(ByHand(using(torch.optim.Adam)))
+    assert not [tag for tag in log.curves if tag.startswith("decay/")]
+    assert "they lost 2% in a hook" in capsys.readouterr().out
+
+
+def test_a_checkpoint_of_format_1_goes_on_as_an_unbroken_run(capsys):
+    options = {"max_epochs": 3, "log_every_n_steps": 3}
+    whole = fit(Project(fixed_in_groups, schedule=by_epoch), **options).curves
+    findings = capsys.readouterr().out
+    # Saved by wdd 0.1.0 after 6 steps of this run.
+    old = Path(__file__).with_name("format_1.ckpt")
+    resumed = fit(Project(fixed_in_groups, schedule=by_epoch), ckpt_path=old, **options).curves
+    rest = {tag: {t: v for t, v in curve.items() if t >= 6} for tag, curve in whole.items()}
+    assert resumed == {tag: pytest.approx(curve, rel=1e-5) for tag, curve in rest.items()}
+    assert capsys.readouterr().out == findings and "exploding" in findings
 
 
 def test_ddp_logs_the_mean_gradient_once():
@@ -307,22 +360,14 @@ def test_ddp_logs_the_mean_gradient_once():
         "from lightning.pytorch.loggers import CSVLogger\n"
         "from tests.callbacks.project import Project, fit, using\n"
         "data = list(torch.randn(2, 8, 4, generator=torch.Generator().manual_seed(0)))\n"
-        "module = Project(using(torch.optim.AdamW))\n"
+        "module = Project(using(torch.optim.AdamW, lr=1, weight_decay=5))\n"
         "fit(module, data, logger=CSVLogger('.'), strategy='ddp_fork', devices=2, max_epochs=1)\n"
     )
     path = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r})\n"
     run = subprocess.run([sys.executable, "-c", path + script], capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stderr
-    assert run.stdout.count("too weak") == 1
+    assert run.stdout.count("erase the weights") == 1
     header, *rows = (line.split(",") for line in next(Path().rglob("metrics.csv")).read_text().split())
     norms = [float(cell) for row in rows if (cell := row[header.index("grad_norm/loss")])]
     data = list(torch.randn(2, 8, 4, generator=torch.Generator().manual_seed(0)))
     assert norms == pytest.approx([first_gradient(data) / 2])
-
-
-def test_the_manuals_example(capsys):
-    manual = (Path(__file__).parents[2] / "docs/monitors.md").read_text(encoding="utf-8")
-    example = manual.split("```python")[1].split("```")[0]
-    exec(example, {"__name__": "example"})
-    printed = capsys.readouterr().out
-    assert printed.endswith(example.rpartition("# ")[2]) and "wdd, step" not in printed

@@ -50,6 +50,10 @@ def test_every_tag_of_a_rule(rule):
         "weight_norm/total": sizes,
         "theorem1/bound": [abs(factors[t] - factors[t - 1]) * sizes[t] / 2 for t in range(1, 8)],
     }
+    ends = [*(weights for weights, _ in module.seen[1:]), flat(module.parameters())]
+    moves = zip(shrinks, module.seen, ends, strict=True)
+    ratios = [(d * w.norm() / ((1 - d) * w - end).norm()).item() for d, (w, _), end in moves]
+    assert log.curves.pop("decay/to_update") == pytest.approx(dict(enumerate(ratios)), rel=1e-4)
     assert log.curves.keys() == expected.keys()
     for tag, values in expected.items():
         assert log[tag] == pytest.approx(values, rel=1e-9, abs=1e-14), tag

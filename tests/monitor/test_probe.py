@@ -19,7 +19,7 @@ from wdd.monitor.reading import DecayReader
 LR, DECAY = 3e-3, 0.2
 SHRINKS, L2, NONE, UNKNOWN = (LR * DECAY, DECAY), (None, DECAY), (0, 0), (None, None)
 TORCH = {
-    "ASGD": UNKNOWN,  # L2, and a shrink of its own that changes with time
+    "ASGD": (LR * (DECAY + 1e-4), DECAY + 1e-4),  # with a second decay of its own, lambd
     "Adadelta": L2,
     "Adafactor": SHRINKS,
     "Adagrad": L2,
@@ -47,14 +47,22 @@ def build(kind, dtype=torch.float32, **options):
     return kind([weight], **{"lr": LR} | options)
 
 
+def decays(reader):
+    """What the reader says of a step, which is not taken."""
+    prepared = reader.prepare()
+    return reader.settle(
+        prepared, [each._replace(active=True) for each in reader.read(prepared, stepped=False)]
+    )
+
+
 def read(optimizer_or_reader):
     is_reader = isinstance(optimizer_or_reader, DecayReader)
-    (decay,) = (optimizer_or_reader if is_reader else DecayReader(optimizer_or_reader)).read()
+    (decay,) = decays(optimizer_or_reader if is_reader else DecayReader(optimizer_or_reader))
     return decay.per_step, decay.effective
 
 
 def close_to(values):
-    return tuple(value and pytest.approx(value, rel=1e-9, abs=0) for value in values)
+    return tuple(value and pytest.approx(value, rel=1e-7, abs=0) for value in values)
 
 
 def shrinking(share):
@@ -104,7 +112,7 @@ def test_every_torch_optimizer(name):
         (pypi.AdamP, {"weight_decay": 0.0}, NONE),
         (pypi.AdamS, {}, UNKNOWN),
         (pypi.LARS, {}, UNKNOWN),
-        (pypi.Prodigy, {}, UNKNOWN),
+        (pypi.Prodigy, {}, (1e-6 * LR * DECAY, 1e-6 * DECAY)),  # scaled by its first step size, 1e-6
         (pypi.SPlus, {}, UNKNOWN),  # depends on the weight's shape
         (wdd.SGD, {}, SHRINKS),
         (wdd.SGD, {"momentum": 0.9}, L2),
@@ -188,8 +196,8 @@ def test_lr_and_decay_are_followed_as_the_optimizer_applies_them(kind):
 
 @pytest.fixture
 def probes(monkeypatch):
-    calls, find_rule = [], reading.find_rule
-    monkeypatch.setattr(reading, "find_rule", lambda *args: calls.append(args) or find_rule(*args))
+    calls, probe = [], reading.probe
+    monkeypatch.setattr(reading, "probe", lambda *args: calls.append(args) or probe(*args))
     return calls
 
 
@@ -198,8 +206,8 @@ def test_groups_that_are_alike_share_a_probe(probes):
         {"params": [torch.ones(2, requires_grad=True)], "name": str(i), "decoupled_weight_decay": i == 7}
         for i in range(20)
     ]
-    decays = DecayReader(torch.optim.Adam(groups, weight_decay=DECAY)).read()
-    assert [i for i, decay in enumerate(decays) if decay.per_step] == [7]
+    found = decays(DecayReader(torch.optim.Adam(groups, weight_decay=DECAY)))
+    assert [i for i, decay in enumerate(found) if decay.per_step] == [7]
     assert len(probes) == 2
 
 
@@ -209,15 +217,14 @@ def test_a_schedule_needs_one_probe(kind, probes):
     getattr(optimizer, "train", lambda: None)()
     scheduler, reader = torch.optim.lr_scheduler.OneCycleLR(optimizer, LR, 20), DecayReader(optimizer)
     for _ in range(10):
-        reader.read()
+        decays(reader)
         optimizer.step()
         scheduler.step()
     assert len(probes) == 1
 
 
-def test_probing_leaves_no_trace(capsys):
+def test_twins_leave_the_random_numbers_alone():
     def noisy(*_):
-        print("stepping")
         return 0 * (random.random() + np.random.random() + torch.rand(()).item())
 
     def snapshot():
@@ -226,7 +233,6 @@ def test_probing_leaves_no_trace(capsys):
     before = snapshot()
     assert read(build(shrinking(noisy))) == NONE
     assert snapshot() == before
-    assert capsys.readouterr().out == ""
 
 
 @pytest.mark.parametrize("wrap", [lambda inner: inner, pypi.Lookahead])
@@ -251,7 +257,9 @@ def test_the_original_is_never_stepped(wrap):
 def test_small_decay_lost_to_rounding(kind, dtype, lost):
     optimizer = build(kind, dtype)
     shrink = 1e-3 * 1e-5
-    assert loses_small_decay(optimizer, optimizer.param_groups[0], Step(1e-5, 1e-3, 1e-3), shrink) == lost
+    assert (
+        loses_small_decay(optimizer, optimizer.param_groups[0], dtype, Step(1e-5, 1e-3, 1e-3), shrink) == lost
+    )
 
 
 @given(

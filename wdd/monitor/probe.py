@@ -1,27 +1,35 @@
-"""Finds the decay rule of any optimizer by stepping throwaway twins of it.
+"""Predicts the decay of any optimizer by stepping throwaway twins of it.
 
 Two twins start at θ and at −θ, and get the same gradients. Whatever the update owes to the gradient or to
-the size of the weights is the same for both, so that they end (1 − d)·2θ apart.
+the size of the weights is the same for both, so after one step they are (1 − d)·2θ apart. The probe asks:
+
+1. With the weights put back before each step, is d one number, and how does it depend on lr and λ?
+2. With the weights left to run on, does the shrink last? MADGRAD and Lookahead undo much of it.
 """
 
-import math
-from collections.abc import Iterator
+import random
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import NamedTuple
+from functools import wraps
+from itertools import takewhile
+from typing import Literal, NamedTuple, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from wdd.decay.rules import L2, PowerRule, Rule, Step
-from wdd.monitor.twin import Twin, isolated
-from wdd.optim.base import Group
+from wdd.monitor.twin import Twin, silenced
+from wdd.monitor.wrappers import largest_weight
+from wdd.optim.options import Group
 
-_STEPS = 8  # enough to show momentum, and past the five steps in which RAdam is still linear
+_STEPS = 12  # past the opening steps of RAdam and AdaShift, and two of Lookahead's cycles
 _TOLERANCE = 1e-6
+_LASTING = 0.2  # Adafactor's update grows with the weights, which moves the shrink by up to this share
 # Fixed points make the rule the same whenever it is found, and powers of two keep the arithmetic exact.
 _LR, _WEIGHT_DECAY = 2.0**-4, 2.0**-3
+_RUNNING_LRS = (_LR,) * (_STEPS - 2) + (_LR / 2,) * 2  # FTRL shrinks the weights whenever lr falls
 _OTHER_POINTS = ((2.0**-14, 2.0**-3), (2.0**-7, 2.0), (1.0, 2.0**-12), (_LR, 0.0))
 
 
@@ -62,73 +70,115 @@ class FittedRule(Rule):
     def effective(self, step: Step) -> float:
         return self.scale * PowerRule(self.power, self.power).effective(step)
 
-
-class MeasuredRule(Rule):
-    """A direct shrink that follows no power law, and is probed at each new lr and λ. NaN where that fails."""
-
-    def __init__(self, optimizer: Optimizer, group: Group) -> None:
-        self._reading = lru_cache(maxsize=2)(_Probe(optimizer, group).direct_shrink)
-
-    def per_step(self, step: Step) -> float:
-        with isolated():
-            reading = self._reading(step.lr, step.weight_decay)
-        return reading.shrink if reading else math.nan
+    @property
+    def name(self) -> str:
+        if self.scale == 1 and self.power < 2:
+            return PowerRule(self.power, self.power).name
+        return f"d = {self.scale:.4g}·{('', 'lr·', 'lr²·')[self.power]}λ"
 
 
 class Probed(NamedTuple):
     """What a probe found.
 
     Attributes:
-        rule: None where the behaviour fits no rule.
+        rule: The rule, where the behaviour fits one. An optimizer may begin with steps that move nothing.
+        steady: Every step removes the same share at the same settings, and no later step brings it back.
+        shadow: The kind of `Shadow` that shrinks just as the real weights do, if one does.
+        idle_without_decay: At λ = 0 nothing shrinks, even if no rule fits at other λ.
         rewritten: The settings that the optimizer itself changes as it steps.
     """
 
     rule: Rule | None
-    rewritten: set[str]
+    steady: bool = False
+    shadow: Literal["single", "pair"] | None = None
+    idle_without_decay: bool = False
+    rewritten: frozenset[str] = frozenset()
 
 
-def find_rule(optimizer: Optimizer, group: Group) -> Probed:
-    """The rule that `optimizer` applies to `group`.
+def probe(optimizer: Optimizer, group: Group) -> Probed:
+    """How `optimizer` decays `group`.
 
     >>> optimizer = torch.optim.AdamW([torch.ones(2, requires_grad=True)])
-    >>> find_rule(optimizer, optimizer.param_groups[0]).rule
+    >>> probe(optimizer, optimizer.param_groups[0]).rule
     FittedRule(scale=1.0, power=1)
     """
-    probe = _Probe(optimizer, group)
-    with isolated():
-        return Probed(probe.rule(), probe.rewritten)
+    with silenced():
+        return _Probe(optimizer, group).run()
 
 
-def loses_small_decay(optimizer: Optimizer, group: Group, step: Step, shrink: float) -> bool:
-    """Whether rounding removes a d well under the resolution of the group's weights.
+def small_weight(group: Group) -> Tensor:
+    """A weight for a twin, with as many dimensions as the group's largest."""
+    return _draw(_CASES[0], largest_weight(group).ndim)[0]
+
+
+def share_removed(start: Tensor, kept: Tensor) -> float:
+    """The d that best explains `kept` as (1 − d)·`start`."""
+    return (((start - kept) * start).sum() / start.square().sum()).item()
+
+
+def rounding_error(start: Tensor, result: Tensor) -> float:
+    """The most that rounding can have moved an element in a step from `start` to `result`."""
+    in_float32 = torch.equal(result, result.float().double()) and not torch.equal(result, start)
+    size = max(start.abs().max().item(), result.abs().max().item())
+    return 4 * size * torch.finfo(torch.float32 if in_float32 else torch.float64).eps
+
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def none_if_it_raises(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result | None]:
+    """A twin runs another library's code on a weight that it did not expect. If that fails, nothing is known,
+    and the training run must go on."""
+
+    @wraps(function)
+    def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result | None:
+        try:
+            return function(*args, **kwargs)
+        except Exception:
+            return None
+
+    return guarded
+
+
+@none_if_it_raises
+def loses_small_decay(
+    optimizer: Optimizer, group: Group, dtype: torch.dtype, step: Step, shrink: float
+) -> bool:
+    """Whether rounding removes a d well under the resolution of `dtype`.
 
     It does not with a master copy, compensated sums, or a decay that is added to the update.
 
     Args:
         optimizer: The optimizer.
         group: One of its parameter groups.
+        dtype: The type of the weights.
         step: An lr and a λ.
         shrink: The d that they give.
     """
-    dtype, steps = largest_weight(group).dtype, 64
-    small = torch.finfo(dtype).eps / 16
+    small, steps = torch.finfo(dtype).eps / 16, 64
     generator = torch.Generator().manual_seed(0)
-    with isolated():
+    with silenced():
         start = torch.randn(32, 32, generator=generator).to(dtype)
         changes = {"lr": step.lr, "weight_decay": step.weight_decay * small / shrink}
-        try:
-            twins = [Twin(optimizer, group, sign * start, **changes) for sign in (1, -1)]
-            for _ in range(steps):
-                gradient = torch.randn(start.shape, generator=generator).to(dtype)
-                plus, minus = (twin.step(gradient).double() for twin in twins)
-        except Exception:  # no CPU kernel for this type: nothing is known
-            return False
-    return _share_removed(start.double(), (plus - minus) / 2) < steps * small / 2
+        twins = [Twin(optimizer, group, sign * start, **changes) for sign in (1, -1)]
+        for _ in range(steps):
+            gradient = torch.randn(start.shape, generator=generator).to(dtype)
+            plus, minus = (twin.step(gradient).double() for twin in twins)
+    return share_removed(start.double(), (plus - minus) / 2) < steps * small / 2
 
 
-def largest_weight(group: Group) -> Tensor:
-    """The parameter that stands for its group, where an optimizer treats shapes or types differently."""
-    return max(group["params"], key=torch.numel)
+@none_if_it_raises
+def undoes_outside_shrink(optimizer: Optimizer, group: Group) -> bool:
+    """Whether the optimizer pulls its weights back to where it left them, after something else has shrunk
+    them. `wdd.Decayed` asks this of the optimizer that it wraps."""
+    with silenced():
+        start = small_weight(group)
+        twin = Twin(optimizer, group, start, lr=_LR, weight_decay=0.0)
+        for _ in range(_STEPS):
+            twin.weight.data.mul_(0.5)
+            end = twin.step(torch.zeros_like(start))
+    return (1 - share_removed(start, end)) * 2**_STEPS > 1 + _LASTING
 
 
 class _Probe:
@@ -136,38 +186,70 @@ class _Probe:
         self._optimizer, self._group = optimizer, group
         self._ndim = largest_weight(group).ndim
         self._has_moved = False
-        self.rewritten: set[str] = set()
+        self._rewritten: set[str] = set()
 
-    def rule(self) -> Rule | None:
-        reading = self.direct_shrink(_LR, _WEIGHT_DECAY)
+    def run(self) -> Probed:
+        return self._verdict()._replace(rewritten=frozenset(self._rewritten))
+
+    def _verdict(self) -> Probed:
+        reading = self._direct_shrink(_LR, _WEIGHT_DECAY)
         if not self._has_moved:
-            return None
-        if reading and self._leaves_update_alone():
-            return self._power_law(reading.shrink) or MeasuredRule(self._optimizer, self._group)
-        undecayed = self.direct_shrink(_LR, 0.0)
-        if not (undecayed and undecayed.allows(0.0)):
-            return None
-        if self._joins_gradient():
-            return L2()
-        return None if self._group.get("weight_decay") else FittedRule(0.0, 1)
+            return Probed(None)
+        running = self._running_shrinks(_CASES[0])
+        if reading and running and self._leaves_update_alone():
+            if reading.allows(0.0) and not self._ignores_decay():  # as with decay toward the first weights
+                return Probed(None, idle_without_decay=True)
+            if lasting := self._lasting_decay(reading, running):
+                return lasting
+        undecayed = self._direct_shrink(_LR, 0.0)
+        is_still = undecayed and undecayed.allows(0.0)
+        drift = self._running_shrinks(_CASES[0], weight_decay=0.0)
+        idle = bool(is_still and drift and abs(sum(each.shrink for each in drift)) < _LASTING)
+        followable = running and self._ignores_gradient(running) and self._needs_no_gradient(running)
+        rule = L2() if is_still and self._joins_gradient() else None
+        return Probed(rule, shadow="single" if followable else None, idle_without_decay=idle)
 
-    def direct_shrink(
+    def _lasting_decay(self, reading: _Reading, running: list[_Reading]) -> Probed | None:
+        """The verdict, if twins that run on lose at each step what twins that are put back lose."""
+        direct = {lr: self._direct_shrink(lr, _WEIGHT_DECAY, _CASES[:1]) for lr in set(_RUNNING_LRS)}
+        expected = [each for lr in _RUNNING_LRS if (each := direct[lr])]
+        opening = 0 if reading.allows(0.0) else sum(1 for _ in takewhile(lambda r: r.allows(0.0), running))
+        if len(expected) < _STEPS or not _agree(running[opening:], expected[opening:], _LASTING):
+            return None
+        # An optimizer that tunes its own step size, as Prodigy does, may scale its decay by that.
+        rule = None if self._rewritten and not reading.allows(0.0) else self._power_law(reading.shrink)
+        return Probed(rule, not opening, "single" if self._needs_no_gradient(running, _LASTING) else "pair")
+
+    @none_if_it_raises
+    def _direct_shrink(
         self, lr: float, weight_decay: float, cases: tuple[_Case, ...] = _CASES
     ) -> _Reading | None:
         """d, if it is the same for every element, step and case."""
         readings = (reading for case in cases for reading in self._readings(case, lr, weight_decay))
-        try:
-            first = next(readings)
-            rounding = first.rounding
-            agree = all(_Reading(d, own + rounding).allows(first.shrink) for d, own in readings)
-        except Exception:  # foreign code, on a weight that it did not expect
-            return None
+        first = next(readings)
+        agree = all(_Reading(d, own + first.rounding).allows(first.shrink) for d, own in readings)
         return first if agree else None
+
+    def _readings(self, case: _Case, lr: float, weight_decay: float) -> Iterator[_Reading]:
+        started = False
+        for start, plus, minus in self._pair(case, lr, weight_decay, put_back=True):
+            started = started or not torch.equal(plus, start)
+            if not started:  # SOAP and others only gather statistics at first
+                continue
+            self._has_moved = True
+            kept = (plus - minus) / 2
+            shrink, rounding = share_removed(start, kept), rounding_error(start, plus) / case.weight_size
+            reading = _Reading(shrink if abs(shrink) > 1e-15 else 0.0, rounding)
+            yield reading
+            # Every element must have lost that same share.
+            yield _Reading(shrink + _unevenness(start, kept) / case.weight_size / 4, rounding)
+        if not started:  # as at lr = 0
+            yield _Reading(0.0, rounding_error(start, start) / case.weight_size)
 
     def _power_law(self, shrink: float) -> FittedRule | None:
         """The law through d = `shrink` at the reference point, if it holds at other points too."""
-        in_use = (float(self._group["lr"]), float(self._group.get("weight_decay", 0.0)))
-        readings = {point: self.direct_shrink(*point, _CASES[:1]) for point in (*_OTHER_POINTS, in_use)}
+        in_use = (float(self._group["lr"]), float(self._group.get("weight_decay") or 0.0))
+        readings = {point: self._direct_shrink(*point, _CASES[:1]) for point in (*_OTHER_POINTS, in_use)}
         for power in (1, 0, 2):
             rule = FittedRule(float(f"{shrink / _WEIGHT_DECAY / _LR**power:.12g}"), power)
             if all(
@@ -177,87 +259,116 @@ class _Probe:
                 return rule
         return None
 
+    @none_if_it_raises
     def _joins_gradient(self) -> bool:
         """Whether setting λ does just what adding λθ to the gradient does."""
-        try:
-            return all(same for case in _CASES for same in self._matches_added_gradient(case))
-        except Exception:  # as above
-            return False
+        for case in _CASES:
+            weight, gradients = _draw(case, self._ndim)
+            built_in, by_hand = self._twin(weight, _LR, _WEIGHT_DECAY), self._twin(weight, _LR, 0.0)
+            for gradient in gradients:
+                expected, found = by_hand.step(gradient + _WEIGHT_DECAY * weight), built_in.step(gradient)
+                allowed = rounding_error(weight, found) + _TOLERANCE * (found - weight).abs().max().item()
+                if not (found - expected).abs().max().item() <= allowed:
+                    return False
+                weight = expected
+        return True
 
+    @none_if_it_raises
     def _leaves_update_alone(self) -> bool:
-        """Whether λ at most rescales what the twins have in common.
+        """Whether λ leaves the direction of the update unchanged.
 
-        A decay that only acts where θ and the update agree in sign shows there, and otherwise reads as d/2.
+        Cautious decay, which acts only where θ and the update agree in sign, fails here. It would otherwise
+        read as d/2.
         """
-        try:
-            runs = [list(self._mirrored(_CASES[0], _LR, each))[-1] for each in (_WEIGHT_DECAY, 0.0)]
-        except Exception:  # as above
-            return False
+        runs = [list(self._pair(_CASES[0], _LR, each, put_back=True))[-1] for each in (_WEIGHT_DECAY, 0.0)]
         (start, plus, minus), (_, plain_plus, plain_minus) = runs
-        common, plain = plus + minus, plain_plus + plain_minus
-        rescaled = plain * (1 - _share_removed(plain, common)) if plain.any() else plain
-        allowed = 2 * _rounding(start, plus) + _TOLERANCE * plain.abs().max().item()
-        return (common - rescaled).abs().max().item() <= allowed
+        update, plain = plus + minus, plain_plus + plain_minus
+        rescaled = plain * (1 - share_removed(plain, update)) if plain.any() else plain
+        allowed = 2 * rounding_error(start, plus) + _TOLERANCE * plain.abs().max().item()
+        return (update - rescaled).abs().max().item() <= allowed
 
-    def _mirrored(self, case: _Case, lr: float, weight_decay: float) -> Iterator[tuple[Tensor, ...]]:
-        """θ, and where each step takes θ and −θ. The weights are put back, and the state runs on."""
-        start, gradients = self._draw(case)
+    @none_if_it_raises
+    def _ignores_decay(self) -> bool:
+        """Whether a run ends at the same weights with λ as without."""
+        ends = [
+            list(self._pair(_CASES[0], _LR, each, put_back=False))[-1][1] for each in (_WEIGHT_DECAY, 0.0)
+        ]
+        return torch.equal(*ends)
+
+    @none_if_it_raises
+    def _running_shrinks(
+        self, case: _Case, weight_decay: float = _WEIGHT_DECAY, only_even: bool = False
+    ) -> list[_Reading] | None:
+        """The share of the twins' distance that each step removes, as they run on."""
+        readings, before = [], None
+        for start, plus, minus in self._pair(case, _LR, weight_decay, put_back=False):
+            before, apart = start if before is None else before, (plus - minus) / 2
+            rounding = rounding_error(start, plus) / case.weight_size
+            if only_even and not _unevenness(before, apart) / case.weight_size <= 4 * rounding + _TOLERANCE:
+                return None
+            readings.append(_Reading(share_removed(before, apart), rounding))
+            before = apart
+        return readings
+
+    def _ignores_gradient(self, shrinks: list[_Reading]) -> bool:
+        """Whether every case loses these shares, from every element alike."""
+        runs = (self._running_shrinks(case, only_even=True) for case in _CASES)
+        return all(run and _agree(run, shrinks, _TOLERANCE) for run in runs)
+
+    @none_if_it_raises
+    def _needs_no_gradient(self, shrinks: list[_Reading], tolerance: float = _TOLERANCE) -> bool:
+        """Whether a single twin with zero gradients loses these shares too."""
+        weight = _draw(_CASES[0], self._ndim)[0]
+        twin, readings = self._twin(weight, _LR, _WEIGHT_DECAY), []
+        settings = twin.settings()
+        for lr in _RUNNING_LRS:
+            twin.adopt(settings, lr=lr)
+            before, weight = weight, twin.step(torch.zeros_like(weight))
+            readings.append(_Reading(share_removed(before, weight), rounding_error(before, weight)))
+        return _agree(readings, shrinks, tolerance)
+
+    def _pair(
+        self, case: _Case, lr: float, weight_decay: float, put_back: bool
+    ) -> Iterator[tuple[Tensor, ...]]:
+        """θ, and where each step takes the twins that started at θ and at −θ."""
+        start, gradients = _draw(case, self._ndim)
         twins = {sign: self._twin(sign * start, lr, weight_decay) for sign in (1, -1)}
-        for gradient in gradients:
+        settings = twins[1].settings()
+        for index, gradient in enumerate(gradients):
+            ends = []
             for sign, twin in twins.items():
-                twin.weight.data.copy_(sign * start)
-            plus, minus = (twin.step(gradient) for twin in twins.values())
-            self.rewritten |= twins[1].rewritten
-            yield start, plus, minus
-
-    def _readings(self, case: _Case, lr: float, weight_decay: float) -> Iterator[_Reading]:
-        started = False
-        for start, plus, minus in self._mirrored(case, lr, weight_decay):
-            started = started or not torch.equal(plus, start)
-            if not started:  # SOAP and others only gather statistics at first
-                continue
-            self._has_moved = True
-            kept = (plus - minus) / 2
-            shrink, rounding = _share_removed(start, kept), _rounding(start, plus) / case.weight_size
-            reading = _Reading(shrink if abs(shrink) > 1e-15 else 0.0, rounding)
-            yield reading
-            # Every element must have lost that same share, by settings that stay as they are.
-            uneven = (kept - (1 - shrink) * start).abs().max().item() / case.weight_size
-            yield _Reading(shrink + uneven / 4, rounding)
-            if self.rewritten and not reading.allows(0.0):
-                yield _Reading(math.nan, 0.0)
-        if not started:  # as at lr = 0
-            yield _Reading(0.0, _rounding(start, start) / case.weight_size)
-
-    def _matches_added_gradient(self, case: _Case) -> Iterator[bool]:
-        weight, gradients = self._draw(case)
-        built_in, by_hand = self._twin(weight, _LR, _WEIGHT_DECAY), self._twin(weight, _LR, 0.0)
-        for gradient in gradients:
-            expected, found = by_hand.step(gradient + _WEIGHT_DECAY * weight), built_in.step(gradient)
-            allowed = _rounding(weight, found) + _TOLERANCE * (found - weight).abs().max().item()
-            yield (found - expected).abs().max().item() <= allowed
-            weight = expected
+                if put_back:
+                    twin.weight.data.copy_(sign * start)
+                # A shadow, too, gets the real optimizer's settings before each step.
+                twin.adopt(settings, lr=lr if put_back else _RUNNING_LRS[index])
+                # Both twins draw the same numbers, but no two cases do: a random decay must not look steady.
+                for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+                    seed(_STEPS * _CASES.index(case) + index)
+                ends.append(twin.step(gradient))
+            self._rewritten |= twins[1].rewritten - {"lr"}
+            yield start, *ends
 
     def _twin(self, start: Tensor, lr: float, weight_decay: float) -> Twin:
         return Twin(self._optimizer, self._group, start, lr=lr, weight_decay=weight_decay)
 
-    def _draw(self, case: _Case) -> tuple[Tensor, list[Tensor]]:
-        generator = torch.Generator().manual_seed(0)
-        # Short mantissas survive an optimizer that computes in float32.
-        shape = (case.rows, 8, 2, 2, 2)[: self._ndim]
-        draws = torch.randn(_STEPS + 1, *shape, generator=generator).bfloat16().double()
-        weight, *gradients = draws
-        if case.orthogonal:
-            gradients = [g - weight * (g * weight).sum() / weight.square().sum() for g in gradients]
-        return weight * case.weight_size, [gradient * case.gradient_size for gradient in gradients]
+
+def _draw(case: _Case, ndim: int) -> tuple[Tensor, list[Tensor]]:
+    generator = torch.Generator().manual_seed(0)
+    shape = (case.rows, 8, 2, 2, 2)[:ndim]
+    # Short mantissas survive an optimizer that computes in float32.
+    weight, *gradients = torch.randn(_STEPS + 1, *shape, generator=generator).bfloat16().double()
+    if case.orthogonal:
+        gradients = [g - weight * (g * weight).sum() / weight.square().sum() for g in gradients]
+    return weight * case.weight_size, [gradient * case.gradient_size for gradient in gradients]
 
 
-def _share_removed(start: Tensor, kept: Tensor) -> float:
-    return (((start - kept) * start).sum() / start.square().sum()).item()
+def _agree(found: list[_Reading], expected: list[_Reading], tolerance: float) -> bool:
+    return all(
+        abs(one.shrink - other.shrink) <= one.rounding + other.rounding + tolerance * abs(other.shrink)
+        for one, other in zip(found, expected, strict=True)
+    )
 
 
-def _rounding(start: Tensor, result: Tensor) -> float:
-    """The most that rounding can have moved an element of `result`."""
-    in_float32 = torch.equal(result, result.float().double()) and not torch.equal(result, start)
-    size = max(start.abs().max().item(), result.abs().max().item())
-    return 4 * size * torch.finfo(torch.float32 if in_float32 else torch.float64).eps
+def _unevenness(start: Tensor, kept: Tensor) -> float:
+    """How far any element of `kept` is from one common share of `start`."""
+    return (kept - (1 - share_removed(start, kept)) * start).abs().max().item()

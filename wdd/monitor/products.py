@@ -5,15 +5,39 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from wdd.monitor.shards import Layout, laid_out_like, layout_of, local_part, sum_over_ranks
 
-def inner_products(pairs: Iterable[tuple[Tensor, Tensor | None]], device: torch.device) -> Tensor:
+Pair = tuple[Tensor, Tensor | None]
+
+
+def inner_products(pairs: Iterable[Pair], device: torch.device) -> Tensor:
     """‖a‖², a·b and ‖b‖², each summed over pairs (a, b) of one shape. b may be sparse, or None for zeros.
 
-    They are taken in float64, so that ‖b + Λa‖ can be had from them where b is close to −Λa.
+    They are taken in float64, so that ‖b + Λa‖ can be had from them where b is close to −Λa. With sharded
+    tensors, every rank must make the same call.
 
     >>> inner_products([(torch.ones(3), torch.full((3,), 2.0)), (torch.ones(1), None)], torch.device("cpu"))
     tensor([ 4.,  6., 12.], dtype=torch.float64)
     """
+    with torch.no_grad():
+        return sharded_products(
+            ((layout_of(a), (local_part(a), b if b is None else laid_out_like(a, b))) for a, b in pairs),
+            device,
+        )
+
+
+def sharded_products(pairs: Iterable[tuple[Layout, Pair]], device: torch.device) -> Tensor:
+    """`inner_products` of this rank's parts of tensors with these layouts, added up over the ranks."""
+    by_layout: dict[Layout, list[Pair]] = {None: []}
+    for layout, pair in pairs:
+        by_layout.setdefault(layout, []).append(pair)
+    total = _local_products(by_layout.pop(None), device)
+    for layout, local in by_layout.items():
+        total += sum_over_ranks(_local_products(local, device), layout)
+    return total
+
+
+def _local_products(pairs: list[Pair], device: torch.device) -> Tensor:
     dtype = torch.float32 if device.type == "mps" else torch.float64
     # A block stays in a CPU's cache, and spares a GPU many small launches.
     size = 2**16 if device.type == "cpu" else 2**22

@@ -1,6 +1,7 @@
-"""What an optimizer's next step will do to each group: wdd's optimizers are asked, and others probed."""
+"""What a step did to each group's weights: wdd's optimizers are asked, and others are probed and shadowed."""
 
 import math
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -8,13 +9,28 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wdd.decay.rules import PowerRule, Rule, Step, as_rule
-from wdd.monitor.probe import MeasuredRule, Probed, find_rule, largest_weight
-from wdd.optim.base import DecayOptimizer, Group, peak_lr
-from wdd.optim.sgd import SGD
+from wdd.monitor.probe import FittedRule, Probed, none_if_it_raises, probe, undoes_outside_shrink
+from wdd.monitor.shadow import Shadow, first_shrink
+from wdd.monitor.twin import Settings, silenced
+from wdd.monitor.wrappers import is_torchs, is_wdds, largest_weight, stepper_of, wrapped_by
+from wdd.optim import SGD
+from wdd.optim.options import Group
 
 # A rule follows lr and λ without a new probe, and schedulers that cycle momentum leave the decay alone.
-_SCHEDULED = frozenset({"lr", "weight_decay", "momentum"})
-_SETTING_TYPES = (bool, float, str)  # integers are mostly counters
+_SCHEDULED = frozenset({"lr", "weight_decay", "momentum", "beta1"})
+_MOST_PROBES = 4  # for one group: some optimizers change a setting at every step
+_SPARE_SHADOWS = 4  # for groups whose rule is known, and whose shadow only looks out for a later change
+
+
+@dataclass(frozen=True)
+class Measured(Rule):
+    """The d that a shadow lost in one step."""
+
+    shrink: float
+    name = "measured"
+
+    def per_step(self, step: Step) -> float:
+        return self.shrink
 
 
 class Decay(NamedTuple):
@@ -23,12 +39,18 @@ class Decay(NamedTuple):
     Attributes:
         rule: None where it cannot be determined.
         step: What the rule is given. Its lr is NaN where the optimizer chooses its own.
-        active: Whether any of the group's parameters has a gradient. The others are not decayed.
+        active: Whether the step was taken and any parameter of the group had a gradient.
+        cautious: Only the elements that agree in sign with their update were decayed.
+        anchored: The weights were decayed toward their initial values, not toward zero.
+        l2_share: Under L2, the share that every weight lost, where the update is linear in the gradient.
     """
 
     rule: Rule | None
     step: Step
-    active: bool
+    active: bool = True
+    cautious: bool = False
+    anchored: bool = False
+    l2_share: float | None = None
 
     @property
     def per_step(self) -> float | None:
@@ -39,6 +61,12 @@ class Decay(NamedTuple):
     def effective(self) -> float | None:
         """Λ, where it is known. At lr = 0 it can be infinite."""
         return self._evaluate("effective")
+
+    @property
+    def share_lost(self) -> float | None:
+        """The share of its size that every weight lost, where there is one such share."""
+        shrink = self.l2_share if self.per_step is None else self.per_step
+        return None if shrink and (self.cautious or self.anchored) else shrink
 
     def _evaluate(self, quantity: str) -> float | None:
         if self.rule is None:
@@ -51,77 +79,212 @@ class Decay(NamedTuple):
         return None if math.isnan(value) else value
 
 
+@dataclass
+class _Known:
+    """What has been found out about one group of another library's optimizer."""
+
+    probed: Probed
+    settings: list[Any]
+    probes: int = 1
+    shadow: Shadow | None = None
+
+
+@dataclass
+class Prepared:
+    """What must be read of a group before the step changes it."""
+
+    active: bool
+    probed: Probed | None = None
+    shadow_settings: Settings | None = None
+    last_steps: tuple[Step, ...] | None = None
+
+
 class DecayReader:
-    """Reads one optimizer. A foreign one is probed once, and again if a setting besides lr or λ changes."""
+    """Reads one optimizer. For each step, call `prepare` before it, `read` after it, and then `settle`.
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
-        self._probed: dict[tuple[int, bool], tuple[Probed, list[Any]]] = {}
+    Args:
+        optimizer: The optimizer.
+        state: What `state_dict` returned in an earlier run.
+
+    Attributes:
+        started_late: Set it if the optimizer has taken steps before this reader's first.
+        refuted: The groups whose real weights have not followed their rule.
+    """
+
+    def __init__(self, optimizer: Optimizer, state: dict[str, Any] | None = None) -> None:
+        self._optimizer, self.started_late = optimizer, False
+        self._known: dict[int, _Known] = {}
         self._alike: dict[str, Probed] = {}
+        self._undoing: dict[Optimizer, bool] = {}
+        self._saved_shadows: dict[str, str | None] = dict(state["shadows"]) if state else {}
+        self.refuted: set[int] = set(state["refuted"]) if state else set()
 
-    def read(self) -> list[Decay]:
-        """Each group's decay at the coming step. `second_moment` completes it afterwards."""
-        return [
-            Decay(
-                self._rule(index, group),
-                self._step(group),
-                any(param.grad is not None for param in group["params"]),
-            )
-            for index, group in enumerate(self._optimizer.param_groups)
-        ]
+    def state_dict(self) -> dict[str, Any]:
+        shadows = {str(index): known.shadow.save() for index, known in self._known.items() if known.shadow}
+        return {"shadows": self._saved_shadows | shadows, "refuted": sorted(self.refuted)}
 
-    def second_moment(self) -> Any:
-        """mean(v̂) of the step just taken, if a rule needed it: a number, or a tensor on the device."""
-        steps = self._optimizer.last_steps if isinstance(self._optimizer, DecayOptimizer) else ()
-        return steps[0].second_moment if steps else None
+    def prepare(self) -> list[Prepared]:
+        """Probe what is new. The gradients must be there."""
+        return [self._prepare(index, group) for index, group in enumerate(self._optimizer.param_groups)]
 
-    def _step(self, group: Group) -> Step:
-        lr, weight_decay = rates(group)
-        if isinstance(self._optimizer, DecayOptimizer):
-            return Step(weight_decay, peak_lr(group), lr)
-        declared = group.get("max_lr") or group.get("initial_lr") or self._optimizer.defaults.get("lr")
-        return Step(weight_decay, _number(declared) or lr, _number(group.get("lr"), math.nan))
+    def read(self, prepared: list[Prepared], stepped: bool = True) -> list[Decay]:
+        """Each group's decay as its rule predicts it. Reads no device."""
+        return [self._read(index, each, stepped) for index, each in enumerate(prepared)]
 
-    def _rule(self, index: int, group: Group) -> Rule | None:
-        if isinstance(self._optimizer, DecayOptimizer):
-            rule = as_rule(group["decay"])
-            is_plain_descent = isinstance(self._optimizer, SGD) and not group["momentum"]
-            return PowerRule(1, 1) if rule.in_gradient and is_plain_descent else rule
-        if not group["params"]:
-            return PowerRule(1, 1)
-        if not (_is_number(group.get("lr")) and _is_number(group.get("weight_decay") or 0)):
-            return None
-        key = index, bool(group.get("weight_decay"))
-        probed, settings = self._probed.get(key, (None, None))
-        # A failed probe is not repeated: such optimizers may change their settings at every step.
-        if probed is None or (probed.rule and settings != self._settings(group, probed)):
-            probed = self._probe(group)
-            self._probed[key] = probed, self._settings(group, probed)
-        return probed.rule
+    def settle(self, prepared: list[Prepared], decays: list[Decay]) -> list[Decay]:
+        """Step the shadows, and correct the predictions by them and by what the real weights have refuted."""
+        settled, has_changed = list(decays), False
+        for index, (each, decay) in enumerate(zip(prepared, decays, strict=True)):
+            if index in self.refuted:
+                settled[index] = Decay(None, decay.step, decay.active)
+            elif each.shadow_settings and decay.active:
+                settled[index] = self._follow(self._known[index], each.shadow_settings, decay)
+                has_changed |= self._known[index].probed.steady and decay.rule not in (
+                    None,
+                    settled[index].rule,
+                )
+        if has_changed:  # the groups without a shadow have probably left their rule too
+            for index, known in self._known.items():
+                if known.probed.shadow and not known.shadow:
+                    known.probed = Probed(None, idle_without_decay=True)
+                    settled[index] = self._read(index, Prepared(decays[index].active, known.probed), True)
+        return settled
 
-    def _probe(self, group: Group) -> Probed:
+    def predict(self, index: int, param: Tensor) -> Decay:
+        """The decay of one parameter of a group at the peak lr, with no step taken and no gradient needed."""
+        stepper, group = stepper_of(self._optimizer, index)[0], self._optimizer.param_groups[index]
+        step = self._read(index, Prepared(False), stepped=False).step
+        step = step._replace(lr=max(step.lr, step.peak_lr))
+        if is_wdds(stepper) or not _has_rates(group):
+            return self._read(index, Prepared(False), stepped=False)._replace(step=step)
+        alone = group | {"params": [param]}
+        probed = self._probe(stepper, alone)
+        if probed.rule is None and probed.steady:
+            shrink = first_shrink(stepper, alone, probed.shadow == "pair", step)
+            return Decay(None if shrink is None else Measured(shrink), step)
+        return Decay(_rule_of(probed, step.weight_decay), step)
+
+    def _prepare(self, index: int, group: Group) -> Prepared:
+        active = any(param.grad is not None for param in group["params"])
+        stepper = stepper_of(self._optimizer, index)[0]
+        if is_wdds(stepper):
+            return Prepared(active, last_steps=stepper.last_steps)  # type: ignore[attr-defined]
+        if not group["params"] or not _has_rates(group):
+            return Prepared(active)
+        known = self._known.get(index)
+        if known is None or (
+            known.probes < _MOST_PROBES and known.settings != _settings(stepper, group, known.probed)
+        ):
+            known = self._learn(index, stepper, group)
+        settings = Settings.of(stepper, group, (bool, int, float, str)) if known.shadow else None
+        return Prepared(active, known.probed, settings)
+
+    def _probe(self, stepper: Optimizer, group: Group) -> Probed:
         """Some projects give every tensor a group of its own, so groups that are alike share a probe."""
         own = {name: value for name, value in group.items() if name not in ("params", "param_names", "name")}
-        settings = [value for value in vars(self._optimizer).values() if type(value) in _SETTING_TYPES]
-        key = repr((own, settings, largest_weight(group).ndim))
-        probed = self._alike.get(key) or find_rule(self._optimizer, group)
-        if not isinstance(probed.rule, MeasuredRule):  # which keeps reading its own group
-            self._alike[key] = probed
-        return probed
+        attributes = Settings.of(stepper, group, (bool, float, str)).attributes
+        key = repr((id(stepper), own, attributes, largest_weight(group).ndim))
+        if key not in self._alike:
+            self._alike[key] = probe(stepper, group)
+        return self._alike[key]
 
-    def _settings(self, group: Group, probed: Probed) -> list[Any]:
-        """What the rule might depend on, besides lr and λ."""
-        ignored = _SCHEDULED | probed.rewritten
-        return [bool(group.get("momentum"))] + [
-            value
-            for name, value in (*group.items(), *vars(self._optimizer).items())
-            if type(value) in _SETTING_TYPES and name not in ignored and not name.startswith("_")
-        ]
+    def _learn(self, index: int, stepper: Optimizer, group: Group) -> _Known:
+        probed, earlier = self._probe(stepper, group), self._known.get(index)
+        known = self._known[index] = _Known(probed, _settings(stepper, group, probed))
+        if earlier:
+            known.probes = earlier.probes + 1
+        if earlier and earlier.shadow and probed.shadow == earlier.probed.shadow:
+            known.shadow = earlier.shadow
+        elif probed.shadow:
+            known.shadow = self._new_shadow(index, stepper, probed, self.started_late or earlier is not None)
+        return known
+
+    @none_if_it_raises
+    def _new_shadow(self, index: int, stepper: Optimizer, probed: Probed, is_late: bool) -> Shadow | None:
+        saved = self._saved_shadows.pop(str(index), None)
+        if saved is None and is_late and not probed.steady:
+            return None  # it would repeat the opening steps
+        # A shadow costs as much as one more small parameter, which the common optimizers are spared.
+        if probed.rule and is_torchs(stepper):
+            return None
+        if (
+            probed.rule
+            and probed.steady
+            and sum(bool(k.shadow) for k in self._known.values()) >= _SPARE_SHADOWS
+        ):
+            return None
+        with silenced():
+            return Shadow(stepper, self._optimizer.param_groups[index], probed.shadow == "pair", saved)
+
+    def _read(self, index: int, prepared: Prepared, stepped: bool) -> Decay:
+        group, active = self._optimizer.param_groups[index], prepared.active and stepped
+        stepper, position = stepper_of(self._optimizer, index)
+        if is_wdds(stepper):
+            own: Any = stepper
+            stepped = stepped and own.last_steps is not prepared.last_steps  # or it skipped an overflow
+            step = own.last_steps[position] if stepped else own.next_step(own.param_groups[position])
+            cautious, anchored = bool(group["cautious_decay"]), group["decay_toward"] == "init"
+            return Decay(self._own_rule(stepper, group), step, active and stepped, cautious, anchored)
+        lr, weight_decay = rates(group)
+        declared = (
+            group.get("max_lr") or group.get("initial_lr") or getattr(stepper, "defaults", {}).get("lr")
+        )
+        step = Step(weight_decay, _number(declared) or lr, _number(group.get("lr"), math.nan))
+        if prepared.probed is None:
+            return Decay(None if group["params"] else PowerRule(1, 1), step, active)
+        has_opening = isinstance(prepared.probed.rule, FittedRule) and not prepared.probed.steady
+        if has_opening and not (prepared.shadow_settings or self.started_late):
+            return Decay(None, step, active)  # only a shadow can tell when the opening steps are over
+        return Decay(_rule_of(prepared.probed, weight_decay), step, active)
+
+    def _own_rule(self, stepper: Optimizer, group: Group) -> Rule | None:
+        rule = as_rule(group["decay"])
+        if rule.in_gradient:
+            return PowerRule(1, 1) if isinstance(stepper, SGD) and not group["momentum"] else rule
+        inner = wrapped_by(stepper)
+        if inner is None or is_torchs(inner) or not (group["params"] and group["weight_decay"]):
+            return rule
+        if inner not in self._undoing:
+            self._undoing[inner] = bool(undoes_outside_shrink(inner, group))
+        return None if self._undoing[inner] else rule
+
+    @staticmethod
+    def _follow(known: _Known, settings: Settings, decay: Decay) -> Decay:
+        reading = known.shadow and known.shadow.step(settings, decay.step.lr, decay.step.weight_decay)
+        if reading is None:
+            known.shadow = None
+            return decay
+        shrink, rounding = reading
+        if decay.rule and decay.rule.in_gradient:
+            return decay._replace(l2_share=shrink)
+        predicted = decay.per_step
+        if predicted is not None and abs(shrink - predicted) <= rounding + 1e-6 * abs(predicted):
+            return decay  # the rule is free of rounding, and knows Λ at lr = 0
+        return decay._replace(rule=Measured(shrink if abs(shrink) > rounding else 0.0))
 
 
 def rates(group: Group) -> tuple[float, float]:
     """The group's lr and λ, with 0 for one that it lacks."""
     return _number(group.get("lr")), _number(group.get("weight_decay"))
+
+
+def _rule_of(probed: Probed, weight_decay: float) -> Rule | None:
+    is_idle = probed.rule is None and probed.idle_without_decay and not weight_decay
+    return FittedRule(0.0, 1) if is_idle else probed.rule
+
+
+def _has_rates(group: Group) -> bool:
+    return _is_number(group.get("lr")) and _is_number(group.get("weight_decay") or 0)
+
+
+def _settings(optimizer: Optimizer, group: Group, probed: Probed) -> list[Any]:
+    """What the rule might depend on, besides lr and λ. Integers are left out: most are counters."""
+    ignored = _SCHEDULED | probed.rewritten
+    settings = Settings.of(optimizer, group, (bool, float, str))
+    return [
+        bool(group.get("momentum")),
+        *(v for each in settings for k, v in each.items() if k not in ignored),
+    ]
 
 
 def _number(value: Any, otherwise: float = 0.0) -> float:

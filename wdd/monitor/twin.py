@@ -1,4 +1,4 @@
-"""A throwaway copy of an optimizer, around one small weight. Only plain values cross over to it."""
+"""A throwaway copy of an optimizer, around one small weight on the CPU. It shares only plain values."""
 
 import inspect
 import io
@@ -8,17 +8,41 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from enum import Enum
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from wdd.optim.base import Group
+from wdd.decay.rules import Rule
+from wdd.monitor.wrappers import wrapped_by
+from wdd.optim.options import Group
 
 # These choose a kernel or a sign, never the decay, and some need a GPU.
-_SWITCHED_OFF = ("capturable", "differentiable", "foreach", "fused", "maximize")
+_SWITCHED_OFF = ("capturable", "differentiable", "foreach", "fused", "maximize", "triton")
+_NOT_SETTINGS = ("params", "param_groups", "defaults", "state", "grad_scale", "found_inf")
+
+
+class Settings(NamedTuple):
+    """The public numbers, flags and strings of one group and of its optimizer, at one moment."""
+
+    group: dict[str, Any]
+    attributes: dict[str, Any]
+
+    @classmethod
+    def of(cls, optimizer: Optimizer, group: Group, kinds: tuple[type, ...]) -> "Settings":
+        """The values whose type is one of `kinds`."""
+        return cls(
+            *(
+                {
+                    k: v
+                    for k, v in values.items()
+                    if type(v) in kinds and k[0] != "_" and k not in _SWITCHED_OFF
+                }
+                for values in (group, vars(optimizer))
+            )
+        )
 
 
 class Twin:
@@ -37,54 +61,74 @@ class Twin:
         # An integer that no default announces is a step counter, which must start afresh with the state.
         settings = {k: v for k, v in _copied(group).items() if k in optimizer.defaults or type(v) is not int}
         settings.pop("param_names", None)
-        self._optimizer = _build(optimizer, settings | {"params": [self.weight]})
-        self._optimizer.param_groups[0].update(settings | changes)
-        self._floats = self._current_floats()
+        self.optimizer = _build(optimizer, settings | {"params": [self.weight]})
+        self.group.update(settings | changes)
+        self._initial = self.settings()
+
+    @property
+    def group(self) -> Group:
+        return self.optimizer.param_groups[0]
 
     def step(self, gradient: Tensor) -> Tensor:
         """Take one step, and return the new weight."""
         self.weight.grad = gradient.to_sparse() if self._sparse else gradient.clone()
-        self._optimizer.step(closure=lambda: torch.ones(()))  # type: ignore[arg-type, return-value]
+        self.optimizer.step(closure=lambda: torch.ones(()))  # type: ignore[arg-type, return-value]
         return self.weight.detach().clone()
+
+    def settings(self) -> Settings:
+        return Settings.of(self.optimizer, self.group, (float,))
+
+    def adopt(self, settings: Settings, **changes: float) -> None:
+        self.group.update(settings.group | changes)
+        vars(self.optimizer).update(settings.attributes)
 
     @property
     def rewritten(self) -> set[str]:
         """The settings that stepping has changed, as it does where an optimizer finds its own step size."""
-        return {name for name, _ in self._current_floats() - self._floats}
-
-    def _current_floats(self) -> set[tuple[str, float]]:
-        items = [*vars(self._optimizer).items(), *self._optimizer.param_groups[0].items()]
-        return {(name, value) for name, value in items if isinstance(value, float)}
+        pairs = zip(self.settings(), self._initial, strict=True)
+        return {name for now, initial in pairs for name, _ in now.items() - initial.items()}
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Keep what a twin draws, prints and warns of away from the run."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Keep a twin's random draws away from the run, and the run's device and autocast away from the twin."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         with (
-            torch.random.fork_rng(devices=[]),
             # A device context slows every operation within it.
             nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
             torch.autocast("cpu", enabled=False),
-            redirect_stdout(io.StringIO()),
-            warnings.catch_warnings(action="ignore"),
         ):
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Like `isolated`, and hide what twins print or warn of. Not for every step: each use makes Python
+    forget which warnings it has shown."""
+    with isolated(), redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a value cannot change, so that a twin may share it with the original."""
+    return value is None or isinstance(value, Real | str | Enum | torch.dtype | Rule)
 
 
 def _build(optimizer: Optimizer, group: Group) -> Optimizer:
-    kind = type(optimizer)
+    kind, inner = type(optimizer), wrapped_by(optimizer)
     attributes, defaults = _copied(vars(optimizer)), _copied(optimizer.defaults)
-    plain = attributes | defaults
-    wanted = list(inspect.signature(kind).parameters)[1:]
-    given = vars(optimizer).keys() | optimizer.defaults.keys()
+    plain, given = attributes | defaults, vars(optimizer) | optimizer.defaults
+    arguments = list(inspect.signature(kind).parameters.values())[1:]
+    wanted = [each.name for each in arguments if given.get(each.name, each.default) is not each.default]
     try:
+        first: Any = [dict(group)] if inner is None else _build(inner, group)
         # An argument that is not plain raises KeyError: its default might mean another decay.
-        twin = kind([dict(group)], **{name: plain[name] for name in wanted if name in given})
+        twin = kind(first, **{name: plain[name] for name in wanted})
     except Exception:  # a constructor of the user's own, which takes a model or a config
         twin = kind.__new__(kind)
         Optimizer.__init__(twin, [dict(group)], defaults)
@@ -101,16 +145,14 @@ def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
         if name in _SWITCHED_OFF:
             copies[name] = False
-        elif name in ("params", "param_groups"):
+        elif name in _NOT_SETTINGS:
             continue
-        elif isinstance(value, Tensor) and value.ndim == 0:
-            copies[name] = value.item()
-        elif isinstance(value, list | tuple) and all(map(_is_plain, value)):
+        elif isinstance(value, Tensor) and value.ndim == 0:  # a tensor of integers is a step counter
+            copies[name] = value.item() if value.is_floating_point() else torch.zeros((), dtype=value.dtype)
+        elif isinstance(value, list | tuple) and all(map(is_plain, value)):
             copies[name] = value[:]
-        elif _is_plain(value):
+        elif type(value) is dict and all(type(key) is str and is_plain(each) for key, each in value.items()):
+            copies[name] = dict(value)
+        elif is_plain(value):
             copies[name] = value
     return copies
-
-
-def _is_plain(value: Any) -> bool:
-    return value is None or isinstance(value, Real | str | Enum | torch.dtype)

@@ -1,0 +1,159 @@
+"""`wdd.audit`: which parameters an optimizer will decay, and how hard, before any training."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from wdd.decay.wording import count, number
+from wdd.errors import require
+from wdd.monitor import findings
+from wdd.monitor.decay import describe
+from wdd.monitor.layers import parameter_names
+from wdd.monitor.reading import Decay, DecayReader
+from wdd.monitor.wrappers import group_names, require_visible_weights, unwrap
+
+Row = dict[str, Any]
+
+_ADVICE = {
+    "missing": "In the model and trainable, but not in the optimizer, so never updated",
+    "not in the model": "In the optimizer but not in the model, as when a layer is replaced afterwards",
+    "listed twice": "Listed twice, so updated and decayed twice at each step",
+    "decayed bias": "Decayed biases, which most recipes exempt (wdd.decay_groups does)",
+    "decayed norm weight": "Decayed norm weights, which most recipes exempt (wdd.decay_groups does)",
+    "lost to rounding": "Decay lost to rounding in the weights' type (wdd's optimizers carry it over)",
+    "ignored": "weight_decay is set, but the optimizer does not apply it in its first steps",
+    "wrong sign": "The decay grows the weights",
+}
+_COLUMNS = ("status", "group", "rule", "λ", "d at peak lr", "timescale", "weights", "parameters")
+
+
+class Audit:
+    """What `wdd.audit` returns. Print it for the table.
+
+    Attributes:
+        rows: For each parameter, its `name`, `shape`, `dtype`, `elements`, `group`, `status` (decayed,
+            exempt, frozen or missing), `rule`, `weight_decay`, `per_step` (d at the peak lr),
+            `timescale_steps` and `notes`. What does not apply, or is not known, is None.
+    """
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = rows
+
+    def __repr__(self) -> str:
+        alike: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+        for row in self.rows:
+            timescale = row["timescale_steps"] and count(round(row["timescale_steps"]), "step")
+            cells = (
+                *(row[key] for key in ("status", "group", "rule", "weight_decay", "per_step")),
+                timescale,
+            )
+            alike[tuple(map(_cell, cells))].append(row)
+        table = [_COLUMNS]
+        table += [
+            (*cells, f"{sum(row['elements'] for row in rows):,}", _names(rows))
+            for cells, rows in sorted(alike.items())
+        ]  # type: ignore[misc]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        noted = {
+            advice: [row for row in self.rows if note in row["notes"]] for note, advice in _ADVICE.items()
+        }
+        notes = [f"{advice}: {_names(rows)}." for advice, rows in noted.items() if rows]
+        return "\n".join(lines + (["", *notes] if notes else []))
+
+
+def audit(optimizer: Optimizer, model: nn.Module) -> Audit:
+    """Who is decayed, by what rule and how hard. It takes no step, and changes nothing.
+
+    >>> import torch
+    >>> layer = nn.Linear(8, 2)
+    >>> print(audit(torch.optim.AdamW(layer.parameters(), lr=1e-3, weight_decay=0.1), layer))
+    status   group   rule       λ    d at peak lr  timescale     weights  parameters
+    decayed  group0  decoupled  0.1  1e-4          10,000 steps  18       weight, bias
+    <BLANKLINE>
+    Decayed biases, which most recipes exempt (wdd.decay_groups does): bias.
+    """
+    optimizer = unwrap(optimizer)
+    require(isinstance(model, nn.Module), f"model must be a torch module, not {type(model).__name__}")
+    require_visible_weights(optimizer)
+    groups, reader, in_model = optimizer.param_groups, DecayReader(optimizer), set(model.parameters())
+    places = {param: index for index, group in enumerate(groups) for param in group["params"]}
+    listings = Counter(param for group in groups for param in group["params"])
+    norms = {p for module in model.modules() if _is_norm(module) for p in module.parameters(recurse=False)}
+    labels, loses = group_names([optimizer]), {}  # type: ignore[var-annotated]
+    subjects = [describe(optimizer, index, "", loses) for index in range(len(groups))]
+    rows = []
+    for param, name in parameter_names(model, optimizer).items():
+        row: Row = {
+            "name": name,
+            "shape": tuple(param.shape),
+            "dtype": param.dtype,
+            "elements": param.numel(),
+        }
+        row |= dict.fromkeys(("group", "status", "rule", "weight_decay", "per_step", "timescale_steps"))
+        notes = ["not in the model"] * (param not in in_model) + ["listed twice"] * (listings[param] > 1)
+        if param in places:
+            row["group"] = labels[0, places[param]]
+        if not param.requires_grad:
+            row["status"] = "frozen"
+        elif param not in places:
+            row["status"], notes = "missing", ["missing"]
+        else:
+            decay = reader.predict(places[param], param)
+            row |= _strength(decay, listings[param])
+            notes += _faults(decay, param, subjects[places[param]])
+            if row["status"] == "decayed" and (
+                name.rpartition(".")[2].startswith("bias") or name.endswith("_bias")
+            ):
+                notes.append("decayed bias")
+            elif row["status"] == "decayed" and param in norms:
+                notes.append("decayed norm weight")
+        rows.append(row | {"notes": notes})
+    return Audit(rows)
+
+
+def _strength(decay: Decay, listings: int) -> Row:
+    shrink, weight_decay = decay.per_step, decay.step.weight_decay
+    if not shrink and (not weight_decay or (shrink == 0 and decay.step.lr)):
+        return {"status": "exempt", "weight_decay": weight_decay, "per_step": shrink}
+    if shrink and listings > 1:
+        shrink = 1 - (1 - shrink) ** listings
+    options = ["cautious"] * decay.cautious + ["toward init"] * decay.anchored
+    return {
+        "status": "decayed",
+        "rule": ", ".join([decay.rule.name if decay.rule else "undetermined", *options]),
+        "weight_decay": weight_decay,
+        "per_step": shrink,
+        "timescale_steps": 1 / shrink if shrink and shrink > 0 and not decay.cautious else None,
+    }
+
+
+def _faults(decay: Decay, param: Tensor, subject: findings.Subject) -> Iterator[str]:
+    shrink = decay.per_step
+    if shrink is None or not (decay.step.weight_decay and decay.step.lr):
+        return
+    if shrink <= 0:
+        yield "wrong sign" if shrink else "ignored"
+    elif shrink < findings.resolution(param.dtype) and subject.loses_small_decay(
+        param.dtype, decay.step, shrink
+    ):
+        yield "lost to rounding"
+
+
+def _is_norm(module: nn.Module) -> bool:
+    """By name, since libraries define norm layers of their own, such as LlamaRMSNorm."""
+    return "Norm" in type(module).__name__ and "Parametrized" not in type(module).__name__
+
+
+def _names(rows: list[Row]) -> str:
+    names = [row["name"] for row in rows]
+    return ", ".join(names) if len(names) <= 3 else f"{names[0]}, {names[1]} and {len(names) - 2:,} more"
+
+
+def _cell(value: str | float | None) -> str:
+    if value is None or isinstance(value, str):
+        return value or "–"
+    return "−" * (value < 0) + number(abs(value))
