@@ -17,7 +17,7 @@ class Memory(Logger):
 
     def log_metrics(self, metrics, step=None):
         for tag, value in metrics.items():
-            assert type(value) is float
+            assert type(value) is float or tag == "epoch"
             assert step not in self.curves.setdefault(tag, {})
             self.curves[tag][step] = value
 

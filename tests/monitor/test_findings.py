@@ -77,7 +77,12 @@ def test_a_deliberate_ramp_of_the_decay_is_no_explosion(capsys):
 
 def test_an_explosion_of_the_scheduled_rule_names_the_second_moment(capsys):
     optimizer = wdd.Adam(weights(), betas=(0.5, 0.5), weight_decay=0.01, decay="scheduled")
-    run(optimizer, steps=12, gradient=lambda step, param: torch.full_like(param, 0.5**step))
+    run(
+        optimizer,
+        steps=12,
+        gradient=lambda step, param: torch.full_like(param, 0.5**step),
+        before=lambda step, group: group.update(lr=1e-3 * 0.99**step),
+    )
     assert re.search("exploding.* because the gradients' second moment", capsys.readouterr().out)
 
 

@@ -15,9 +15,11 @@ LR, WEIGHT_DECAY, STEPS = 0.02, 0.3, 24
 def _classes(library):
     for name in dir(library):
         kind = getattr(library, name)
-        if inspect.isclass(kind) and issubclass(kind, torch.optim.Optimizer) and name != "Optimizer":
-            if kind.__module__.split(".")[0] == library.__name__.split(".")[0]:
-                yield f"{library.__name__}.{name}", kind
+        is_optimizer = (
+            inspect.isclass(kind) and issubclass(kind, torch.optim.Optimizer) and name != "Optimizer"
+        )
+        if is_optimizer and kind.__module__.split(".")[0] == library.__name__.split(".")[0]:
+            yield f"{library.__name__}.{name}", kind
 
 
 def _builder(kind, **options):
@@ -33,7 +35,7 @@ def _builder(kind, **options):
 
 
 def builders():
-    """A function from parameters to an optimizer, for each class, and for each that can decouple its decay."""
+    """A function from parameters to an optimizer, for each class and each flag that decouples its decay."""
     found = {}
     for library in (torch.optim, timm.optim, optimi, pytorch_optimizer):
         for name, kind in _classes(library):

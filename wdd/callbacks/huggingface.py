@@ -119,7 +119,7 @@ class HuggingFaceMonitor(TrainerCallback, ExportableState):
     def _stop(self) -> None:
         if self._tracker:
             self._tracker.close()
-            self._tracker, self._steps = None, self._tracker.state_dict()
+            self._steps, self._tracker = self._tracker.state_dict(), None
             del self._loop
 
 

@@ -51,11 +51,11 @@ class Audit:
                 timescale,
             )
             alike[tuple(map(_cell, cells))].append(row)
-        table = [_COLUMNS]
+        table: list[tuple[str, ...]] = [_COLUMNS]
         table += [
             (*cells, f"{sum(row['elements'] for row in rows):,}", _names(rows))
             for cells, rows in sorted(alike.items())
-        ]  # type: ignore[misc]
+        ]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
         noted = {

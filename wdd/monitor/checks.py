@@ -15,12 +15,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from wdd.monitor.meter import Finding, StepRecord
 from wdd.monitor.probe import FittedRule, none_if_it_raises, share_removed
 from wdd.monitor.reading import Decay, Prepared
-from wdd.monitor.samples import Sample
+from wdd.monitor.samples import largest_trained
 from wdd.monitor.shards import local_part
 from wdd.monitor.twin import Settings, Twin, is_plain, isolated, silenced
-from wdd.monitor.wrappers import is_torchs, is_wdds, stepper_of, wrapped_by
+from wdd.monitor.wrappers import device_of, is_torchs, is_wdds, stepper_of, wrapped_by
 
 _FIRST_REPLAYS, _LATER_REPLAYS = 16, 4  # tensors at one step
+_WATCHED = 4  # tensors of each group, for a shrink from outside
 _WHOLE = 2**12  # a tensor of up to this many elements is replayed whole, and a larger one by its corner
 
 
@@ -38,7 +39,7 @@ class Checks:
         self._compare(record)  # with the end of the last step, if that was checked
         self._is_on, self._has_run = record.due or not self._has_run, True
         if self._is_on:
-            self._outside.choose_samples()
+            self._outside.choose_tensors()
             record.notes[self], record.tensors["replays"] = self._replay.before_step()
 
     def on_closure(self) -> None:
@@ -103,6 +104,9 @@ class Checks:
             record.tensors.setdefault("outside", []).append(stretch)
 
 
+_Stretch = tuple[Tensor, Tensor, list[int]]  # the sample before and after, and how much of it each group has
+
+
 class _OutsideCheck:
     """Notices a shrink that the optimizer did not make: one in a hook, a callback or the training loop.
 
@@ -111,33 +115,46 @@ class _OutsideCheck:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._samples: list[Sample] = []
-        self._marked: list[Tensor] | None = None
+        self._params: list[list[Tensor]] = []
+        self._marked: Tensor | None = None
 
-    def choose_samples(self) -> None:
-        self._samples = [Sample(group, tensors=4, elements=512) for group in self._optimizer.param_groups]
+    def choose_tensors(self) -> None:
+        device = device_of(self._optimizer)
+        self._params = [
+            [param for param in largest_trained(group, _WATCHED) if param.device == device]
+            for group in self._optimizer.param_groups
+        ]
 
     def mark(self) -> None:
-        self._marked = [_joined(sample.views()) for sample in self._samples]
+        self._marked = self._sample()[0]
 
-    def compare(self) -> list[tuple[Tensor, Tensor]]:
-        """The stretch since the mark, if one was set: each group's sample then and now."""
+    def compare(self) -> _Stretch | None:
+        """The stretch since the mark, if one was set."""
         marked, self._marked = self._marked, None
-        if marked is None:
-            return []
-        return [(then, _joined(sample.views())) for then, sample in zip(marked, self._samples, strict=True)]
+        return None if marked is None else (marked, *self._sample())
+
+    def _sample(self) -> tuple[Tensor, list[int]]:
+        """It takes one device operation, since the last stretch ends in a step that is not logged."""
+        groups = [[_spread(local_part(param).detach()) for param in params] for params in self._params]
+        pieces = list(chain.from_iterable(groups))
+        return torch.cat(pieces or [torch.zeros(0)]), [sum(map(len, group)) for group in groups]
 
     @staticmethod
-    def shrinks(stretches: list[list[tuple[Tensor, Tensor]]]) -> Iterator[tuple[int, float]]:
+    def shrinks(stretches: list[_Stretch]) -> Iterator[tuple[int, float]]:
         """Each group whose changed elements all moved toward zero, and the share that it lost."""
-        for index, (then, now) in chain.from_iterable(map(enumerate, stretches)):
-            if then.shape == now.shape and not torch.equal(then, now) and (now.abs() <= then.abs()).all():
-                yield index, share_removed(then.abs().double(), now.abs().double())
+        for before, after, sizes in stretches:
+            if before.shape != after.shape or torch.equal(before, after):
+                continue
+            pairs = zip(before.abs().double().split(sizes), after.abs().double().split(sizes), strict=True)
+            for index, (then, now) in enumerate(pairs):
+                if (now <= then).all() and (now < then).any():
+                    yield index, share_removed(then, now)
 
 
-def _joined(views: list[Tensor]) -> Tensor:
-    pieces = [view.flatten() for view in views if view.device == views[0].device]
-    return torch.cat(pieces) if pieces else torch.zeros(0)
+def _spread(weight: Tensor) -> Tensor:
+    """A view of about 128 elements, from all over the tensor's memory."""
+    stride = weight.numel() // 128 + 1
+    return weight.as_strided((weight.numel() // stride,), (stride,))
 
 
 class _Replay(NamedTuple):

@@ -72,7 +72,7 @@ class StepHooks:
         # The hooks fire again where a subclass's `step` calls its parent's. Counting calls would go wrong
         # after a step that raised, so the stack is asked.
         caller = _calling_step()
-        frame = caller
+        frame: FrameType | None = caller
         while self._frame and frame:
             if frame is self._frame:
                 return None

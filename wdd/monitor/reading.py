@@ -250,7 +250,9 @@ class DecayReader:
 
     @staticmethod
     def _follow(known: _Known, settings: Settings, decay: Decay) -> Decay:
-        reading = known.shadow and known.shadow.step(settings, decay.step.lr, decay.step.weight_decay)
+        reading = (
+            known.shadow.step(settings, decay.step.lr, decay.step.weight_decay) if known.shadow else None
+        )
         if reading is None:
             known.shadow = None
             return decay

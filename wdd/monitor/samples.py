@@ -19,8 +19,7 @@ class Sample:
     """
 
     def __init__(self, group: Group, tensors: int, elements: int) -> None:
-        trained = (param for param in dict.fromkeys(group["params"]) if param.requires_grad)
-        self.params = heapq.nlargest(tensors, trained, key=Tensor.numel)
+        self.params = largest_trained(group, tensors)
         thinning = max(1, sum(param.numel() for param in self.params) / elements)
         self._indices = [_lattice(param, thinning) for param in self.params]
 
@@ -28,6 +27,11 @@ class Sample:
         """The sampled elements that this rank holds of each tensor."""
         pairs = zip(self.params, self._indices, strict=True)
         return [local_part(param).detach()[index] for param, index in pairs]
+
+
+def largest_trained(group: Group, count: int) -> list[Tensor]:
+    trained = (param for param in dict.fromkeys(group["params"]) if param.requires_grad)
+    return heapq.nlargest(count, trained, key=Tensor.numel)
 
 
 def _lattice(param: Tensor, thinning: float) -> tuple[slice, ...]:

@@ -39,7 +39,8 @@ class Shadow:
         self._twins = [Twin(optimizer, group, sign * self._start, lr=float(group["lr"])) for sign in signs]
         if saved is not None:
             stored = torch.load(io.BytesIO(base64.b64decode(saved)), weights_only=True)
-            for twin, (twin.weight, levels) in zip(self._twins, stored, strict=True):
+            for twin, (weight, levels) in zip(self._twins, stored, strict=True):
+                twin.weight = weight
                 _restore(twin, levels)
 
     @none_if_it_raises
