@@ -21,6 +21,20 @@ def test_wdd_and_each_baseline_get_the_same_rounds():
     assert [len(epochs) for epochs in TakeTurns.seconds.values()] == [2, 2, 2]
 
 
+def test_a_text_is_timed_from_one_evaluation_to_the_next(tmp_path):
+    (tmp_path / "text").write_text("to be or not " * 99)
+    flags = {
+        "data.context": 8,
+        "data.test_size": 16,
+        "schedule.warmup_steps": 0,
+        "trainer.precision": "bf16-mixed",
+    }
+    time_case(
+        Case(flags, ("tuned_eager_bfloat16",), steps=2, rounds=2, text=True), str(tmp_path / "text"), "cpu"
+    )
+    assert [len(epochs) for epochs in TakeTurns.seconds.values()] == [3, 3]
+
+
 def test_every_step_that_the_host_is_timed_on_is_a_replay():
     assert host("digits", "cpu", steps=6, rounds=2)["steps"] == 12
 
