@@ -104,7 +104,7 @@ class Checks:
             record.tensors.setdefault("outside", []).append(stretch)
 
 
-_Stretch = tuple[Tensor, Tensor, list[int]]  # the sample before and after, and how much of it each group has
+_Stretch = tuple[Tensor, list[int]]  # the sample before and then after, and each group's size in it
 
 
 class _OutsideCheck:
@@ -126,27 +126,28 @@ class _OutsideCheck:
         ]
 
     def mark(self) -> None:
-        self._marked = self._sample()[0]
+        self._marked = torch.cat([piece for group in self._pieces() for piece in group] or [torch.zeros(0)])
 
     def compare(self) -> _Stretch | None:
-        """The stretch since the mark, if one was set."""
+        """The stretch since the mark, if one was set. It takes one device operation and one copy, since the
+        last stretch ends in a step that is not logged."""
         marked, self._marked = self._marked, None
-        return None if marked is None else (marked, *self._sample())
+        if marked is None:
+            return None
+        groups = self._pieces()
+        return torch.cat([marked, *chain.from_iterable(groups)]), [sum(map(len, group)) for group in groups]
 
-    def _sample(self) -> tuple[Tensor, list[int]]:
-        """It takes one device operation, since the last stretch ends in a step that is not logged."""
-        groups = [[_spread(local_part(param).detach()) for param in params] for params in self._params]
-        pieces = list(chain.from_iterable(groups))
-        return torch.cat(pieces or [torch.zeros(0)]), [sum(map(len, group)) for group in groups]
+    def _pieces(self) -> list[list[Tensor]]:
+        return [[_spread(local_part(param).detach()) for param in params] for params in self._params]
 
     @staticmethod
     def shrinks(stretches: list[_Stretch]) -> Iterator[tuple[int, float]]:
         """Each group whose changed elements all moved toward zero, and the share that it lost."""
-        for before, after, sizes in stretches:
-            if before.shape != after.shape or torch.equal(before, after):
+        for both, sizes in stretches:
+            before, after = both.abs().double().tensor_split(2)
+            if len(both) != 2 * sum(sizes) or torch.equal(before, after):  # a weight may have been resized
                 continue
-            pairs = zip(before.abs().double().split(sizes), after.abs().double().split(sizes), strict=True)
-            for index, (then, now) in enumerate(pairs):
+            for index, (then, now) in enumerate(zip(before.split(sizes), after.split(sizes), strict=True)):
                 if (now <= then).all() and (now < then).any():
                     yield index, share_removed(then, now)
 
