@@ -2,6 +2,9 @@
 
 import json
 from importlib import import_module
+from importlib.util import find_spec
+
+from tests import simulated_gpu
 
 _NEEDED = (
     "torch",
@@ -28,7 +31,12 @@ def main() -> None:
 
     from benchmarks.figures import machine
 
-    print(json.dumps(machine("cuda" if torch.cuda.is_available() else "cpu")))
+    if not torch.cuda.is_available() and (obstacle := simulated_gpu.obstacle()):
+        raise SystemExit(f"torch finds no GPU, and {obstacle}.")
+    # The timings need none of these, so they go ahead.
+    missing = [name for name in ("pytest", "hypothesis") if not find_spec(name)]
+    described = machine("cuda" if torch.cuda.is_available() else "cpu")
+    print(json.dumps(described | {"missing_for_the_tests": missing}))
 
 
 if __name__ == "__main__":
