@@ -8,15 +8,15 @@ import pytest
 from PIL import Image
 
 import wdd
-from tests.decay.cases import CLOSED_FORM, kept_by_a_run
+from tests.decay.cases import CLOSED_FORM, Squared, kept_by_a_run
 from wdd.cli import main
 from wdd.config.files import SHIPPED
 from wdd.data import DataSettings, load_data
 from wdd.data.settings import NAMED_SOURCES
-from wdd.decay.rules import RULES
-from wdd.explain.answer import LIBRARIES
+from wdd.decay.rules import RULES, TABLE, NamedRule
 
 EXAMPLE = "--decay fixed --lr 1e-3 --weight_decay 1e-2 --epochs 100 --steps_per_epoch 98"
+IN_STEPS = "--lr 6e-4 --weight_decay 0.1 --steps 100000 --schedule.shape linear --schedule.warmup_steps 2000"
 
 
 @pytest.fixture
@@ -55,11 +55,11 @@ def test_kept_is_what_the_optimizer_keeps(ask, rule):
     assert answer["kept"] == pytest.approx(kept, rel=1e-12)
 
 
-@pytest.mark.parametrize("arguments", [EXAMPLE, "--config adamw.yaml"])
+@pytest.mark.parametrize("arguments", [IN_STEPS, "--config adamw.yaml", "--config gpt.yaml"])
 def test_it_imports_nothing_heavy(arguments):
     code = (
         "import sys; from wdd.cli import main; assert main(sys.argv[1:]) == 0;"
-        "assert not {'torch', 'lightning', 'numpy', 'matplotlib'} & set(sys.modules)"
+        "assert not {'torch', 'lightning', 'numpy', 'matplotlib', 'jsonargparse'} & set(sys.modules)"
     )
     subprocess.run(
         [sys.executable, "-c", code, "explain", *arguments.split()], check=True, capture_output=True
@@ -88,7 +88,87 @@ def test_the_matching_weight_decays(ask):
     found = [matches[name]["weight_decay"] for name in CLOSED_FORM]
     assert found == pytest.approx([1e-2, 1e-2, 1e-5, 1e-5, 1e-2])
     assert matches["decoupled"]["kept"] == ask(f"{EXAMPLE} --decay decoupled")["kept"]
-    assert list(LIBRARIES) == list(RULES)
+    assert (matches["fixed"]["paper"], matches["decoupled"]["paper"]) == ("Eq. 1", "Eq. 2")
+
+
+@pytest.mark.parametrize(("rule", "weight_decay"), [(wdd.PowerRule(0, 3), 1e-5), (Squared(), None)])
+def test_a_new_row_in_the_table_of_rules_is_all_that_it_needs(ask, say, monkeypatch, rule, weight_decay):
+    monkeypatch.setitem(TABLE, "new", NamedRule(rule))
+    monkeypatch.setitem(RULES, "new", rule)
+    assert ask(EXAMPLE)["matches"]["new"]["weight_decay"] == weight_decay
+    assert say(f"{EXAMPLE} --decay new").startswith("rule       new")
+
+
+def test_a_run_counted_in_steps(ask, say):
+    answer = ask(IN_STEPS)
+    multipliers = [step / 2000 for step in range(1, 2001)] + [1 - step / 98_000 for step in range(98_000)]
+    assert answer["kept"] == pytest.approx(math.prod(1 - 6e-5 * s for s in multipliers), rel=1e-9)
+    assert (answer["total_steps"], answer["steps_per_epoch"], answer["epochs"]) == (100_000, None, None)
+    assert "4.98% of the weights' size after 100,000 steps" in say(IN_STEPS)
+
+
+def test_a_cosine_over_one_epoch_anneals(ask):
+    answer = ask("--lr 6e-4 --weight_decay 0.1 --train_size 300e9 --batch_size 3e6 --epochs 1")
+    assert (answer["total_steps"], answer["kept"]) == (100_000, pytest.approx(math.exp(-3), rel=1e-3))
+
+
+def test_without_epochs_the_timescale_is_kept_as_a_share_of_the_run(ask):
+    answer = ask(f"{IN_STEPS} --batch_size 512 --new_batch_size 2e3")
+    assert answer["weight_decay_keeping_timescale"]["new_size"] == pytest.approx(0.1 * 2000 / 512)
+
+
+def test_each_group_follows_its_own_optimizer_and_share_of_the_decay_schedule(ask, say, tmp_path):
+    (tmp_path / "groups.yaml").write_text(
+        """
+        schedule: {shape: constant}
+        decay_schedule: {shape: linear, final: 0.3, until: 0.5}
+        groups:
+          head: {match: fc.*, lr_scale: 10, weight_decay: 0.05}
+          free: {match: bn.*, weight_decay: 0}
+          muon: {match: conv.*, optimizer: {class_path: torch.optim.Muon, init_args: {lr: 0.02}}}
+          other: {match: stem.*, optimizer: timm.optim.Lamb}
+        """
+    )
+    arguments = "--config adamw --config groups.yaml --weight_decay 0.1 --steps 100"
+    answer = ask(arguments)
+
+    def kept(first_d):
+        return pytest.approx(math.prod(1 - first_d * (1 + 2 * step / 100) for step in range(50)))
+
+    assert answer["kept"] == kept(1e-4)
+    found = {name: group["kept"] for name, group in answer["groups"].items()}
+    assert found == {"head": kept(5e-4), "free": 1, "muon": kept(2e-3), "other": None}
+    assert (
+        answer["matches"]["independent"] | {"kept": kept(1e-4), "exact": True}
+        == answer["matches"]["independent"]
+    )
+    assert "only a run can find out how timm.optim.Lamb decays" in say(arguments)
+
+
+def test_decayed_takes_its_lr_from_the_optimizer_inside(ask):
+    inner = "--optimizer wdd.Decayed --optimizer.optimizer timm.optim.Lion --optimizer.optimizer.lr 0.5"
+    assert ask(f"{inner} {EXAMPLE}") == ask(EXAMPLE)
+
+
+@pytest.mark.parametrize(
+    ("flag", "why"),
+    [
+        ("--optimizer.cautious_decay true", "cautious"),
+        ("--optimizer.decay_toward init", "initial weights"),
+        ("--decay l2", "gradients"),
+    ],
+)
+def test_it_says_why_the_size_kept_is_unknown(ask, say, flag, why):
+    answer = ask(f"{EXAMPLE} {flag}")
+    assert answer["kept"] is None
+    assert why in answer["why_unknown"]
+    assert why in say(f"{EXAMPLE} {flag}").splitlines()[2]
+
+
+def test_a_users_task_is_not_imported_and_what_is_assumed_of_it_is_said(ask, say):
+    assert ask("--config gpt --task absent.Task") == ask("--config gpt")
+    assert "absent.Task has no epochs; if it has" in say("--config gpt --task absent.Task")
+    assert ask("--config adamw --task absent.Task --steps_per_epoch 98") == ask("--config adamw")
 
 
 def test_rounding(ask):
@@ -125,6 +205,9 @@ def test_no_weight_decay_is_offered_where_none_fits(ask, arguments):
         ("--config demo", (12, 240)),
         ("--config adamw --config ddp --trainer.devices 8", (98, 9800)),
         ("--config adamw --data.source fashion_mnist --epochs 2", (118, 236)),
+        ("--config gpt", (None, 2000)),
+        ("--config adamw --steps 1e3", (None, 1000)),
+        ("--config adamw --steps 1e3 --steps_per_epoch 5", (5, 1000)),
         ("--epochs 2 --config adamw", (98, 9800)),
         ("--config adamw --data.val_size=5000", (88, 8800)),
         ("--config adamw --data.val_size 5000 --data.train_size 1025", (2, 200)),
@@ -144,7 +227,7 @@ def test_the_known_sizes(tmp_path):
 
 @pytest.mark.parametrize("config", sorted(path.name for path in SHIPPED.glob("*.yaml")))
 def test_every_shipped_config_is_explained_within_100_columns(say, config):
-    lines = say(f"--config adamw --config {config}").splitlines()
+    lines = say(f"--config {config}" if config != "ddp.yaml" else "--config adamw --config ddp").splitlines()
     assert lines[0].startswith("rule")
     assert max(map(len, lines)) < 100
 
@@ -176,8 +259,12 @@ def test_flags_that_change_nothing_are_named(say):
     assert "ignored    --trainer.min_epochs, --trainer.limit_test" in say(f"{EXAMPLE} {neighbours}")
 
 
-def test_plot(say, tmp_path):
-    say(f"{EXAMPLE} --plot figure.PNG")
+@pytest.mark.parametrize(
+    "arguments",
+    [EXAMPLE, "--config gpt --weight_decay 0 --decay_schedule.shape linear --decay_schedule.final 1"],
+)
+def test_plot(say, tmp_path, arguments):
+    say(f"{arguments} --plot figure.PNG")
     with Image.open(tmp_path / "figure.PNG") as image:
         assert image.format == "PNG"
 
@@ -196,11 +283,21 @@ def test_plot(say, tmp_path):
         ("--config adamw --shedule.floor 0.1", "none of the sections"),
         ("--config adamw --wd 1", "--wd is not a flag"),
         ("--config missing.yaml", "no such file"),
+        ("--config adamw --task absent.Task", "how many batches absent.Task has"),
+        ("--config adamw --optimizer timm.optim.Lamb --decay decoupled", "default lr of timm.optim.Lamb"),
+        ("--config adamw --optimizer.peak_lr 1", "leave out --optimizer.peak_lr"),
+        ("--config adam --optimizer.cautious_decay true", "--optimizer.cautious_decay masks"),
+        ("--config adamw --optimizer.decay_toward start", "zero or init"),
+        ("--config gpt --epochs 3", "no epochs"),
+        ("--config gpt --steps_per_epoch 3", "no epochs"),
+        (f"{IN_STEPS} --epochs 3", "give only one"),
+        (f"{IN_STEPS} --steps 2.5", "--steps: must be a whole number"),
+        (f"{IN_STEPS} --schedule.warmup_steps 0 --schedule.warmup_epochs 1", "counted in steps"),
         (f"{EXAMPLE} --decay adamw", "one of l2"),
-        (f"{EXAMPLE} --lr 0,001", "--optimizer.lr must be a number"),
+        (f"{EXAMPLE} --lr 0,001", "write decimals with a point"),
         (f"{EXAMPLE} --lr 0", "above 0"),
-        (f"{EXAMPLE} --weight_decay nan", "--optimizer.weight_decay must be a number"),
-        (f"{EXAMPLE} --weight_decay -1e-2", "--optimizer.weight_decay must be a number"),
+        (f"{EXAMPLE} --weight_decay .nan", "--optimizer.weight_decay must be finite"),
+        (f"{EXAMPLE} --weight_decay -1e-2", "--optimizer.weight_decay must be finite and at least 0"),
         (f"{EXAMPLE} --weight_decay 1000", "d = 1"),
         (f"{EXAMPLE} --epochs 0", "at least 1"),
         (f"{EXAMPLE} --epochs -1", "must end the run"),

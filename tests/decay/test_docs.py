@@ -19,14 +19,14 @@ def test_the_transcript_is_what_explain_prints(capsys):
     assert capsys.readouterr().out == printed
 
 
-def test_the_worked_conversion():
-    assert doctest.testfile(str(RULES_PAGE), module_relative=False, encoding="utf-8") == (0, 2)
+def test_the_python_sessions():
+    assert doctest.testfile(str(RULES_PAGE), module_relative=False, encoding="utf-8") == (0, 8)
 
 
 def test_the_example_rule_runs_as_printed(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    for text in (blocks("python")[0], *blocks("yaml")):
+    for text in (text for text in (*blocks("python"), *blocks("yaml")) if text.startswith("# ")):
         Path(text.split()[1]).write_text(text, encoding="utf-8")
     assert main(shlex.split(blocks("sh")[0])[1:]) == 0
     assert "rises from 0.01 to 0.04" in capsys.readouterr().out

@@ -79,7 +79,7 @@ def test_a_ramp_that_ends_too_strong_is_refused():
 @pytest.mark.parametrize(
     ("options", "outcome"),
     [
-        ({"cautious_decay": True}, "sign of their update; at least 90.665%"),
+        ({"cautious_decay": True}, "at least 90.665% of the weights' size: what cautious decay skips"),
         ({"decay_toward": "init"}, "90.665% of any distance from the initial weights"),
     ],
 )

@@ -63,6 +63,7 @@ def muon_beside_adam(model):
         Muon,
         AdamW,
         wdd.Adam,
+        torch.optim.Adafactor,
         partial(AdamW, maximize=True),
         pytorch_optimizer.Lion,
         lambda params, **options: pytorch_optimizer.Lookahead(AdamW(params, **options), k=100),

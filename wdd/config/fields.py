@@ -78,6 +78,8 @@ def typed(flag: str, value: Any, hint: Any) -> Any:
     is_plainly_right = type(value) in options or (isinstance(value, str) and value in options)
     if is_plainly_right or value is None or hint is Any or (isinstance(value, dict) and "dict" in str(hint)):
         return value
+    if type(value) is int and float in options:
+        return float(value)
     try:
         return parse(hint, f"--value={as_text(value)}")
     except ArgumentError:

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from wdd.config.fields import typed
 from wdd.config.optimizer import OptimizerConfig
 from wdd.config.run import MAIN_GROUP, RunConfig
 from wdd.config.trainer import Length
 from wdd.decay.forecast import Forecast, forecast
-from wdd.decay.rules import DecayTooStrongError
+from wdd.decay.schedules import DecaySchedule, Schedule
 from wdd.errors import InputError
 
 
@@ -43,23 +44,62 @@ def group_settings(config: RunConfig) -> dict[str, GroupSetting]:
 
 
 def forecasts(config: RunConfig, length: Length) -> dict[str, Forecast | None]:
-    """Each group's forecast, or None where its rule is unknown. Refuses a setting that would reach d ≥ 1."""
+    """Each group's forecast, or None where there is a `why_no_forecast`. Refuses d ≥ 1 at any step."""
     config.schedule.require_fits(length.schedule_epoch, length.total_steps)
-    return {name: _forecast(config, group, length) for name, group in group_settings(config).items()}
+    settings = group_settings(config)
+    main = settings[MAIN_GROUP].weight_decay or 0.0
+    found = {}
+    for name, group in settings.items():
+        own, is_exempt = (
+            group.weight_decay or 0.0,
+            name != MAIN_GROUP and config.groups[name].weight_decay == 0,
+        )
+        moving = config.decay_schedule
+        moving = moving if own == main and not is_exempt else moving.for_group(own, main)
+        found[name] = _forecast(group, config.schedule, moving, length)
+    return found
 
 
-def _forecast(config: RunConfig, group: GroupSetting, length: Length) -> Forecast | None:
-    rule, weight_decay = group.optimizer.rule, group.weight_decay or 0.0
-    if rule is None or group.lr is None:
+def why_no_forecast(group: GroupSetting) -> str:
+    """What keeps the config from saying how a group will decay. It is empty if nothing does."""
+    optimizer = group.optimizer
+    if optimizer.rule is None:
+        advice = ": name its rule with --decay, or give the optimizer's full import path"
+        return (
+            f"only a run can find out how {optimizer.path} decays{advice * (optimizer.flag == 'optimizer')}"
+        )
+    for name, value, of in (
+        ("lr", group.lr, optimizer.inner or optimizer),
+        ("weight_decay", group.weight_decay, optimizer),
+    ):
+        if value is None:
+            return f"the default {name} of {of.path} is not known: give --{of.flag}.{name}"
+    if given := [name for name in ("peak_lr", "total_steps") if optimizer.arguments.get(name) is not None]:
+        return f"a forecast follows the run's own peak and length: leave out --{optimizer.flag}.{given[0]}"
+    return ""
+
+
+def _forecast(
+    group: GroupSetting, schedule: Schedule, moving: DecaySchedule, length: Length
+) -> Forecast | None:
+    flag, rule, arguments = group.optimizer.flag, group.optimizer.rule, group.optimizer.arguments
+    if why_no_forecast(group) or rule is None:
         return None
+    cautious = typed(f"{flag}.cautious_decay", arguments.get("cautious_decay", False), bool)
     try:
         return forecast(
             rule,
-            lr=group.lr,
-            weight_decay=weight_decay,
-            schedule=config.schedule,
-            steps_per_epoch=length.schedule_epoch or length.total_steps,
+            lr=group.lr or 0.0,
+            weight_decay=group.weight_decay or 0.0,
+            schedule=schedule,
+            steps_per_epoch=length.schedule_epoch,
             total_steps=length.total_steps,
+            decay_schedule=moving,
+            cautious_decay=cautious,
+            decay_toward=arguments.get("decay_toward", "zero"),
         )
-    except DecayTooStrongError as error:
-        raise InputError(f"--{group.flag}.{error}") from None
+    except InputError as error:
+        setting = str(error).partition(" ")[0]
+        if setting in ("weight_decay", "lr", "cautious_decay", "decay_toward"):
+            raise InputError(f"--{group.flag if setting == 'weight_decay' else flag}.{error}") from None
+        raise

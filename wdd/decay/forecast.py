@@ -104,7 +104,7 @@ class Forecast:
         if not self.rule.has_closed_form:
             return "what this rule removes depends on the gradients"
         if self.cautious_decay:
-            return "cautious decay skips elements by the sign of their update"
+            return "what cautious decay skips depends on the gradients"
         if self.decay_toward == "init":
             return "decay pulls toward the initial weights, not toward 0"
         return None
@@ -166,7 +166,7 @@ class Forecast:
         kept = share(1.0 if self.product is None else self.product)
         of = "any distance from the initial weights" if self.decay_toward == "init" else "the weights' size"
         if self.cautious_decay and self.highest_weight_decay:
-            return f"not known before training: {self.why_unknown}; at least {kept} of {of}"
+            return f"at least {kept} of {of}: {self.why_unknown}"
         return f"{kept} of {of} after {length}, by decay alone"
 
 

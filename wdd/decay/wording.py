@@ -25,13 +25,13 @@ def number(value: float) -> str:
 def share(value: float) -> str:
     """A percentage that reads as 0% or 100% only if it is.
 
-    >>> [share(value) for value in (1.0, 0.9999951, 0.90665, 3e-7)]
-    ['100%', '99.9995%', '90.665%', '3e-5%']
+    >>> [share(value) for value in (1.0, 0.9999951, 0.90665, 0.04978, 3e-7)]
+    ['100%', '99.9995%', '90.665%', '4.98%', '3e-5%']
     """
     if 0.9999 < value < 1:
         decimals = min(14, math.ceil(-math.log10(100 * (1 - value))))
         return f"{value:.{decimals}%}"
-    return f"{100 * value:.5g}%" if value >= 0.1 else f"{number(100 * value)}%"
+    return f"{100 * value:.5g}%" if value >= 0.1 else f"{number(float(f'{100 * value:.3g}'))}%"
 
 
 def count(amount: float, noun: str) -> str:

@@ -1,27 +1,18 @@
 """What `wdd explain` finds out about a forecast, as text and as JSON."""
 
 import math
+import textwrap
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from wdd.decay.convert import convert_weight_decay, weight_decay_for
-from wdd.decay.forecast import Forecast, forecast
+from wdd.decay.forecast import Forecast
 from wdd.decay.rounding import EPSILON, realised_share
-from wdd.decay.rules import RULES, Rule
+from wdd.decay.rules import TABLE, Rule
 from wdd.decay.wording import count, line, number, share
 from wdd.errors import InputError
-
-LIBRARIES = {
-    "l2": ["torch Adam and SGD"],
-    "decoupled": ["torch AdamW", "optax adamw", "Keras 3", "DeepSpeed", "bitsandbytes"],
-    "fixed": ["the paper's Eq. 1"],
-    "absolute": ["TensorFlow Addons AdamW and SGDW", "optax adafactor"],
-    "independent": ["Composer DecoupledAdamW and DecoupledSGDW"],
-    "corrected": ["AdamC"],
-    "scheduled": ["AdamS"],
-}
 
 
 class Match(NamedTuple):
@@ -42,17 +33,19 @@ class Answer:
 
     Attributes:
         run: The setting that was asked about.
-        new_steps_per_epoch: An epoch's steps at the batch size or data set size to move to, if any.
+        groups: The forecast of each of the user's groups, or why it has none.
+        new_steps_per_epoch: The steps in an epoch, or in a run that has none, at the sizes to move to.
         sgd_momentum: μ if the optimizer is SGD.
     """
 
     run: Forecast
+    groups: dict[str, Forecast | str]
     new_steps_per_epoch: float | None
     sgd_momentum: float | None
 
     @cached_property
     def matches(self) -> dict[str, Match]:
-        return {name: _match(self.run, rule) for name, rule in RULES.items()}
+        return {name: _match(self.run, row.rule) for name, row in TABLE.items()}
 
     @cached_property
     def realised(self) -> dict[str, float | None]:
@@ -61,8 +54,8 @@ class Answer:
 
     @cached_property
     def transfers(self) -> dict[str, float | None]:
-        """The λ that keeps the timescale in epochs, at the same lr."""
-        steps = self.run.steps_per_epoch
+        """The λ that keeps the timescale in epochs, or as a share of a run that has none, at the same lr."""
+        steps = self.run.steps_per_epoch or self.run.total_steps
         epochs = {"twice_batch_size": steps / 2, "twice_train_size": steps * 2}
         if self.new_steps_per_epoch:
             epochs = {"new_size": self.new_steps_per_epoch}
@@ -76,16 +69,9 @@ class Answer:
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values. What does not exist, or is infinite, is None."""
-        run = self.run
-        names = (
-            *("lr", "weight_decay", "epochs", "steps_per_epoch", "total_steps", "peak_per_step", "kept"),
-            *("effective_first", "effective_last", "timescale_steps", "timescale_epochs"),
-        )
         return {
-            "decay": run.rule.name,
-            "equation": run.rule.equation,
-            **{name: None if getattr(run, name) == math.inf else getattr(run, name) for name in names},
-            "schedule": asdict(run.schedule),
+            **_facts(self.run),
+            "schedule": asdict(self.run.schedule),
             "realised_by_stock": self.realised,
             "new_steps_per_epoch": self.new_steps_per_epoch,
             "weight_decay_keeping_timescale": self.transfers,
@@ -94,20 +80,23 @@ class Answer:
                     "weight_decay": other and other.weight_decay,
                     "exact": exact,
                     "kept": other and other.kept,
-                    "libraries": LIBRARIES[name],
+                    "paper": TABLE[name].paper or None,
+                    "libraries": TABLE[name].libraries,
                 }
                 for name, (other, exact) in self.matches.items()
+            },
+            "groups": {
+                name: {"kept": None, "why_unknown": group} if isinstance(group, str) else _facts(group)
+                for name, group in self.groups.items()
             },
         }
 
     def lines(self, notes: list[str]) -> list[str]:
-        """The summary, then `notes`, then the table of matches."""
+        """The summary, then `notes`, then each group, then the table of matches."""
         run = self.run
-        length = f"{count(run.total_steps, 'step')}, {run.steps_per_epoch:,} an epoch"
-        texts = {"run": f"{length}; {run.schedule.shape} schedule with peak lr {number(run.lr)}"}
-        if run.timescale_steps and run.timescale_epochs:
-            timescale = f"{count(run.timescale_epochs, 'epoch')} ({count(run.timescale_steps, 'step')})"
-            texts["timescale"] = f"{timescale}: 1/d at the peak lr"
+        texts = {"run": self._run()}
+        if run.timescale_steps:
+            texts["timescale"] = f"{self._timescale(run.timescale_steps)}: 1/d at the peak lr"
             texts["transfer"] = self._transfer()
             texts["rounding"] = self._rounding()
         if run.rule.in_gradient and run.weight_decay and self.sgd_momentum is not None:
@@ -117,14 +106,36 @@ class Answer:
                 if self.sgd_momentum
                 else "without momentum, l2 is exactly decoupled at the same λ"
             )
-        summary = [*run.lines(), *(line(label, text) for label, text in texts.items()), *notes]
-        return [*summary, "", *self._table()] if run.weight_decay else summary
+        lines = [*run.lines(), *(line(label, text) for label, text in texts.items()), *notes]
+        for name, group in self.groups.items():
+            if isinstance(group, str):
+                lines += ["", line("group", name), line("kept", f"not known: {group}")]
+            else:
+                lines += ["", line("group", f"{name}, with peak lr {number(group.lr)}"), *group.lines()]
+        return [*lines, "", *self._table()] if run.weight_decay else lines
+
+    def _run(self) -> str:
+        run, schedule = self.run, self.run.schedule
+        epochs = f"{run.steps_per_epoch:,} an epoch" if run.steps_per_epoch else "with no epochs"
+        by_step = " by step" * schedule.falls_back_to_steps(run.steps_per_epoch, run.total_steps)
+        return (
+            f"{count(run.total_steps, 'step')}, {epochs}; "
+            f"{schedule.shape} schedule{by_step} with peak lr {number(run.lr)}"
+        )
+
+    def _timescale(self, steps: float) -> str:
+        if epochs := self.run.timescale_epochs:
+            return f"{count(epochs, 'epoch')} ({count(steps, 'step')})"
+        return f"{count(steps, 'step')} ({number(steps / self.run.total_steps)} times the run)"
 
     def _transfer(self) -> str:
         values = ["no λ" if value is None else f"λ = {number(value)}" for value in self.transfers.values()]
+        keeps, period = (
+            ("that timescale", "an epoch") if self.run.steps_per_epoch else ("that ratio", "a run")
+        )
         if self.new_steps_per_epoch:
-            return f"{values[0]} keeps that timescale at {count(self.new_steps_per_epoch, 'step')} an epoch"
-        return f"{values[0]} keeps that timescale at twice the batch size, {values[1]} at twice the data"
+            return f"{values[0]} keeps {keeps} at {count(self.new_steps_per_epoch, 'step')} {period}"
+        return f"{values[0]} keeps {keeps} at twice the batch size, {values[1]} at twice the data"
 
     def _rounding(self) -> str:
         shares = {dtype: f"{part:.0%}" if part else "none" for dtype, part in self.realised.items()}
@@ -132,34 +143,51 @@ class Answer:
         return f"stock optimizers apply {parts}; wdd's carry it"
 
     def _table(self) -> list[str]:
-        rows = [("as rule", "λ", "match", "kept", "used by")]
+        rows = [("as rule", "λ", "match", "kept", "paper", "used by")]
         for name, (other, exact) in self.matches.items():
             weight_decay = number(other.weight_decay) if other else "-"
             kept = "-" if other is None or other.kept is None else share(other.kept)
             match = "exact" if exact else "at peak" if other else "none"
-            rows.append((name, weight_decay, match, kept, ", ".join(LIBRARIES[name])))
+            rows.append(
+                (name, weight_decay, match, kept, TABLE[name].paper, ", ".join(TABLE[name].libraries))
+            )
         widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
-        table = ["".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        wrap = partial(textwrap.wrap, width=99, subsequent_indent=" " * sum(widths[:-1]))
+        table = [text for row in rows for text in wrap("".join(map(str.ljust, row, widths)))]
         legend = {
             "at peak": "the same d at the peak lr only: no λ matches at every step",
-            "none": "no λ matches, because one of the two rules depends on the gradients",
+            "none": "no λ matches, as when one of the two rules depends on the gradients",
         }
         used = {row[2] for row in rows}
         return [*table, "", *(line(match, text) for match, text in legend.items() if match in used)]
 
 
+def _facts(run: Forecast) -> dict[str, Any]:
+    names = (
+        *("lr", "weight_decay", "cautious_decay", "decay_toward", "epochs", "steps_per_epoch", "total_steps"),
+        *("peak_per_step", "kept", "why_unknown", "product", "effective_first", "effective_last"),
+        *("timescale_steps", "timescale_epochs"),
+    )
+    return {
+        "decay": run.rule.name,
+        "equation": run.rule.equation,
+        **{name: None if getattr(run, name) == math.inf else getattr(run, name) for name in names},
+        "decay_schedule": asdict(run.decay_schedule),
+    }
+
+
 def _match(run: Forecast, rule: Rule) -> Match:
     if rule == run.rule:
         return Match(run, exact=True)
-    if not (rule.has_closed_form and run.rule.has_closed_form):
-        return Match(None, exact=False)
-    other = forecast(
-        rule,
-        lr=run.lr,
-        weight_decay=convert_weight_decay(run.weight_decay, source=run.rule, target=rule, lr=run.lr),
-        schedule=run.schedule,
-        steps_per_epoch=run.steps_per_epoch,
-        total_steps=run.total_steps,
+    convert, moving = (
+        partial(convert_weight_decay, source=run.rule, target=rule, lr=run.lr),
+        run.decay_schedule,
     )
-    pairs = zip(run.points, other.points, strict=True)
-    return Match(other, all(math.isclose(one.per_step or 0, two.per_step or 0) for one, two in pairs))
+    try:
+        moving = replace(moving, final=moving.final and convert(moving.final))
+        other = replace(run, rule=rule, weight_decay=convert(run.weight_decay), decay_schedule=moving)
+        _ = other.points  # which checks each d
+    except InputError:
+        return Match(None, exact=False)
+    theirs = (rule.per_step(other.step(point.step, point.lr)) for point in run.points)
+    return Match(other, all(map(math.isclose, (point.per_step or 0 for point in run.points), theirs)))

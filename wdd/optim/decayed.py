@@ -1,5 +1,6 @@
 """Any decay rule around any optimizer."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,6 +19,8 @@ from wdd.optim.options import KEYS, Group, decay_options, require_no_second_mome
 from wdd.optim.shrink import as_weight_decay, centred, shrink, with_l2
 
 _OWN_DECAY = ("weight_decay", "lambd")  # ASGD's is `lambd`
+# The updates of optimizers with such names scale with the weights, so these must not be shrunk beforehand.
+_READ_THE_WEIGHTS = re.compile("adafactor|lamb|lars|adamp|sgdp", re.IGNORECASE)
 _STATE_KEYS = ("owed", "init")
 
 
@@ -143,11 +146,13 @@ class Decayed(DecayOptimizer):
         """Decay a group, or arrange it. Returns the settings that the inner optimizer needs for its step."""
         if weight_decay := self._left_to_adam(group, buckets):
             return {"weight_decay": weight_decay, "decoupled_weight_decay": True}
+        cautious = group["cautious_decay"]
         for bucket in buckets:
             if bucket.l2:
                 afterwards.enter_context(_l2_in_gradients(bucket, -1 if group.get("maximize") else 1))
-            elif bucket.shrinks and group["cautious_decay"]:
-                afterwards.callback(_shrink_cautiously, bucket, [param.clone() for param in bucket.params])
+            elif bucket.shrinks and (cautious or _READ_THE_WEIGHTS.search(type(self.optimizer).__name__)):
+                before = [param.clone() for param in bucket.params]
+                afterwards.callback(_shrink_after_update, bucket, before, cautious)
             elif bucket.shrinks:
                 with centred(bucket):
                     shrink(bucket.params, bucket.share)
@@ -216,13 +221,13 @@ def _l2_in_gradients(bucket: Bucket, sign: int) -> Iterator[None]:
 
 
 @torch.no_grad()
-def _shrink_cautiously(bucket: Bucket, before: list[Tensor]) -> None:
-    """The mask needs the update, which is known only once it is made. So undo it, shrink, and redo it."""
+def _shrink_after_update(bucket: Bucket, before: list[Tensor], cautious: bool) -> None:
+    """Undo the inner optimizer's update, shrink, and redo it. A cautious mask needs to know the update."""
     updates = torch._foreach_sub(before, bucket.params)
     torch._foreach_copy_(bucket.params, before)
     torch._foreach_copy_(before, updates)
     with centred(bucket):
-        shrink(bucket.params, bucket.share, before)
+        shrink(bucket.params, bucket.share, before if cautious else None)
     torch._foreach_sub_(bucket.params, updates)
 
 
