@@ -112,6 +112,13 @@ def test_a_fixed_and_a_faulty_rule_are_told_apart_and_each_meets_the_baseline(tm
     assert "repeat" not in report.conclusions(runs)
 
 
+def test_an_edit_declared_harmless_is_compared_across_and_mentioned(tmp_path):
+    declared = {"harmless_edits": [{"file": "net.py", "from": "1", "to": "2"}]}
+    runs = study(tmp_path, arm("a", BASE, declared), arm("b", WORSE, lr=0.1), code={"net.py": "2"})
+    assert len(report.compare(runs)) == 1
+    assert "edit to net.py that was declared harmless" in report.conclusions(runs)
+
+
 def test_format_1_runs_join_new_ones_unless_their_mathematics_or_code_may_differ(tmp_path):
     old, new = {"code": None}, {"code": {"net.py": "1"}}
     runs = study(tmp_path / "same", arm("a", BASE, old), arm("b", WORSE, new, lr=0.1))

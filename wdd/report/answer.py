@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from wdd.decay.wording import count
 from wdd.report.analysis import Analysis
 from wdd.report.claims import Claim
-from wdd.report.comparison import MOST_SEEDS, Comparison, Gap
+from wdd.report.comparison import Comparison, Gap, outlook
 from wdd.report.grid import Experiment
 from wdd.report.sorting import group
 from wdd.report.wording import describe, listed, setting, symbol
@@ -87,8 +87,9 @@ def _sentences(comparison: Comparison, by_setting_first: bool) -> list[str]:
     parts = [gap for gap in comparison.by_setting if gap.verdict != "no verdict"]
     if by_setting_first and any(gap.verdict != "inconclusive" for gap in parts):
         first = f"{method} is {_by_setting(parts, baseline)}."
-        # Where the best settings tell the same story as one of these, a second sentence adds nothing.
-        return [first] if at_best.reading in {gap.reading for gap in parts} else [first, tuned]
+        # That the best settings differ is news. That they tie, as some other setting does, is not.
+        is_news = at_best.verdict == "different" or at_best.verdict not in {gap.verdict for gap in parts}
+        return [first, tuned] if is_news else [first]
     if contrary := comparison.contrary:
         return [tuned, f"At equal settings it is {_by_setting(contrary, baseline)}."]
     return [tuned]
@@ -107,10 +108,10 @@ def _verdict(gap: Gap, opening: str = "") -> str:
             return f"{unjudged} on one seed ({_lean(gap)}): run at least three."
         return f"{unjudged}: {_divergence(gap) or gap.remarks[0]}."
     if gap.has_clear_sign and not any(gap.diverged):
-        doubt = f"but perhaps by too little to matter: {_outlook([gap])}"
+        doubt = f"but perhaps by too little to matter: {outlook([gap])}"
         return f"{subject} is {gap.direction} than {baseline} ({_size(gap)}), {doubt}."
     question = f"whether {gap.method.title} differs from {baseline} ({_divergence(gap) or _lean(gap)})"
-    return f"{opening}{'it' if opening else 'It'} is undecided {question}: {_outlook([gap])}."
+    return f"{opening}{'it' if opening else 'It'} is undecided {question}: {outlook([gap])}."
 
 
 def _by_setting(parts: list[Gap], baseline: str) -> str:
@@ -125,7 +126,7 @@ def _by_setting(parts: list[Gap], baseline: str) -> str:
         against = "" if clauses else f" {'than' if verdict == 'different' else 'from'} {baseline}"
         detail = {
             "different": f" ({_size(largest, 'up to ' if gaps[1:] else '')})",
-            "inconclusive": f" ({_outlook(gaps)})",
+            "inconclusive": f" ({outlook(gaps)})",
         }.get(verdict, "")
         clauses.append(f"{largest.reading}{against} {_places(gaps)}{detail}")
     return ", and ".join(filter(None, [", ".join(clauses[:-1]), clauses[-1]]))
@@ -161,12 +162,6 @@ def _divergence(gap: Gap) -> str:
     )
 
 
-def _outlook(gaps: list[Gap]) -> str:
-    if needed := [seeds for gap in gaps if (seeds := gap.seeds_needed)]:
-        return f"about {max(needed)} seeds in all would decide{'' if len(needed) == len(gaps) else ' some'}"
-    return f"even {MOST_SEEDS} seeds may not decide"
-
-
 def _claim(opening: str, claim: Claim, both: str = "") -> str:
     sentence = (
         f"{opening} paper's {_ORDINALS[claim.number]} claim, that {claim.statement(both)}, {claim.status}"
@@ -175,7 +170,7 @@ def _claim(opening: str, claim: Claim, both: str = "") -> str:
     if claim.number < 3 or not gap.difference.seeds:
         return f"{sentence}."
     if claim.status == "is undecided" and gap.verdict == "inconclusive":
-        sentence += f": {_outlook([gap])}"
+        sentence += f": {outlook([gap])}"
     # Luck can make a measured loss negative, which is to say that nothing was lost.
     sides = zip((gap.method, gap.baseline), gap.values, strict=True)
     lost = listed(f"{gap.experiment.metric.amount(max(0, value))} with {side.title}" for side, value in sides)

@@ -15,7 +15,7 @@ from wdd.report.tuning import Scores, one_at_a_time_loss, paired_scores
 from wdd.report.wording import describe, one_line, setting, symbol
 
 NEGLIGIBLE = "decay is negligible"
-MOST_SEEDS = 200
+_MOST_SEEDS = 200
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,9 @@ class Gap:
         def decides(seeds: int) -> bool:
             return replace(self, difference=self.difference.with_seeds(seeds)).verdict != "inconclusive"
 
-        if self.verdict != "inconclusive" or not decides(MOST_SEEDS):
+        if self.verdict != "inconclusive" or not decides(_MOST_SEEDS):
             return None
-        return bisect(range(MOST_SEEDS), False, lo=self.difference.seeds, key=decides)
+        return bisect(range(_MOST_SEEDS), False, lo=self.difference.seeds, key=decides)
 
     @property
     def weight(self) -> tuple[int, bool, float]:
@@ -91,8 +91,8 @@ class Gap:
         notes = []
         if self.verdict == "inconclusive" and self.has_clear_sign:
             notes.append(f"{self.direction}, but perhaps by too little to matter")
-        if seeds := self.seeds_needed:
-            notes.append(f"about {seeds} seeds would decide")
+        if self.verdict == "inconclusive":
+            notes.append(outlook([self]))
         if self.difference.seeds == 1:
             notes.append("one seed gives no verdict")
         if diverged := sum(self.diverged):
@@ -184,6 +184,15 @@ def compare_tuning(experiment: Experiment, method: Method, baseline: Method) -> 
         if other := others.get((plane.x, plane.y)):
             scope = f"lost by tuning {symbol(plane.x)} and {symbol(plane.y)} one at a time"
             yield _gap(experiment, method, baseline, scope, [plane.cells, other.cells], (plane, other))
+
+
+def outlook(gaps: list[Gap]) -> str:
+    """How many seeds would decide some inconclusive gaps."""
+    needed = [seeds for gap in gaps if (seeds := gap.seeds_needed)]
+    if not needed:
+        return f"even {_MOST_SEEDS} seeds may not decide"
+    which = "" if len(needed) == len(gaps) else f" {len(needed)} of them"
+    return f"about {max(needed)} seeds in all would decide{which}"
 
 
 def jointly(gaps: list[Gap], among: list[Gap] | None = None) -> list[Gap]:

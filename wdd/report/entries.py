@@ -10,10 +10,10 @@ from wdd.errors import require
 from wdd.report.grid import LR, WEIGHT_DECAY, WRAPPED_LR
 from wdd.report.metric import Metric
 from wdd.report.wording import one_line
+from wdd.runs.identity import FORMAT_1_MATHEMATICS
 from wdd.runs.tables import Runs
 
 _SEED = "seed_everything"
-_OLD_MATHEMATICS = "format_1_mathematics"
 
 _Row = dict[Any, Any]
 
@@ -27,6 +27,7 @@ class Ending:
         ranking: Its value of `metric.ranking`.
         validation: The same on the validation split.
         code: The digest of each file of the user's that it ran. None for format 1, which has no record.
+        harmless_edits: The files whose edits the user has declared harmless.
         old_mathematics: Whether it is a format 1 run that this release would train differently.
     """
 
@@ -42,6 +43,7 @@ class Ending:
     source: str
     fingerprint: str
     code: dict[str, str] | None
+    harmless_edits: list[str]
     old_mathematics: bool
 
 
@@ -67,7 +69,7 @@ def read_entries(runs: Runs, metric: str) -> list[Entry]:
         {row["run"]: _known(row) for row in table.to_dict("records")}
         for table in (runs.planned, runs.summary)
     )
-    flags = [flag for flag in runs.flags if flag not in (_SEED, _OLD_MATHEMATICS)]
+    flags = [flag for flag in runs.flags if flag not in (_SEED, FORMAT_1_MATHEMATICS)]
     entries = []
     for folder, row in (planned | ended).items():
         # A list of numbers has a column for each element. 1 and 1.0 are one setting, as are two floats that
@@ -106,25 +108,31 @@ def _ending(row: _Row, runs: Runs, metric: Metric) -> Ending:
         validation = row.get("final_val_error", math.nan) if name == "error" else logged(f"val/{name}")
     diverged = row["status"] == "diverged" or not math.isfinite(row.get("final_test_metric", math.nan))
     diverged |= score(metric.ranking) == math.inf
-    kept = row.get("decay_kept")
-    if kept is None and row.get(WEIGHT_DECAY) == 0 and "trainer.callbacks" not in row:
-        kept = None if row.get("decay_schedule.final") else 1.0  # L2 records none, even at λ = 0
-    # `kept` is the main group's, which says nothing of a group with a λ of its own.
-    groups_decay = any(f.startswith("groups.") and f.endswith(".weight_decay") and row[f] for f in row)
+    epochs = row["steps"] / row["steps_per_epoch"]
     return Ending(
-        metric,
-        diverged,
-        score(metric),
-        score(metric.ranking),
-        validation,
-        None if diverged or groups_decay else kept,
-        row["counts_steps"],
-        count(row["steps"], "step")
-        if row["counts_steps"]
-        else count(row["steps"] / row["steps_per_epoch"], "epoch"),
-        row["task"],
-        one_line(row["data_source"]),
-        row["data_fingerprint"],
-        row.get("code"),
-        bool(row.get(_OLD_MATHEMATICS)),
+        metric=metric,
+        diverged=diverged,
+        score=score(metric),
+        ranking=score(metric.ranking),
+        validation=validation,
+        kept=None if diverged else _kept(row),
+        counts_steps=row["counts_steps"],
+        length=count(row["steps"], "step") if row["counts_steps"] else count(epochs, "epoch"),
+        task=row["task"],
+        source=one_line(row["data_source"]),
+        fingerprint=row["data_fingerprint"],
+        code=row.get("code"),
+        harmless_edits=[edit["file"] for edit in row["harmless_edits"]],
+        old_mathematics=FORMAT_1_MATHEMATICS in row,
     )
+
+
+def _kept(row: _Row) -> float | None:
+    """The share of a weight that the run's decay kept, if one figure says it for all the decayed weights."""
+    if any(flag.startswith("groups.") and flag.endswith(".weight_decay") and row[flag] for flag in row):
+        return None
+    # L2 records no share, even at a λ of 0 that nothing can raise.
+    stays_0 = (
+        row.get(WEIGHT_DECAY) == 0 and not row.get("decay_schedule.final") and "trainer.callbacks" not in row
+    )
+    return row.get("decay_kept", 1.0 if stays_0 else None)

@@ -166,6 +166,8 @@ def _notices(experiment: Experiment, entries: list[Entry], worst_score: float) -
         yield f"Left out, since a repeat of a run is no new seed: {_some(repeats)}."
         if 0 < spread < math.inf:
             yield f"Repeats differ in {metric.name} by up to {metric.amount(spread)}."
+    if edited := sorted({one_line(file) for ending in endings.values() for file in ending.harmless_edits}):
+        yield f"Some runs predate an edit to {listed(edited)} that was declared harmless."
     files = sorted({one_line(file) for ending in endings.values() for file in ending.code or ()})
     if files and (unrecorded := [folder for folder, ending in endings.items() if ending.code is None]):
         yield f"No record of code, so check {listed(files)} for edits since: {_some(unrecorded)}."
