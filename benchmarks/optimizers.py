@@ -1,4 +1,4 @@
-"""A step of each of wdd's optimizers in someone else's model, timed in turn with the torch one it replaces."""
+"""A step of wdd's optimizers in someone else's model, timed in turn with the torch optimizer each replaces."""
 
 import time
 from collections.abc import Callable

@@ -97,9 +97,10 @@ class Decayed(DecayOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group to both optimizers. Its `weight_decay`, like its other decay options, is this one's."""
-        options = self._options | {key: param_group.pop(key) for key in self._options if key in param_group}
-        self.check_group(self.defaults | param_group | options)
-        self.optimizer.add_param_group(param_group | {"weight_decay": 0.0})
+        options = {key: param_group.get(key, default) for key, default in self._options.items()}
+        self.check_group(self.defaults | param_group)
+        inner = {key: value for key, value in param_group.items() if key not in options}
+        self.optimizer.add_param_group(inner | {"weight_decay": 0.0})
         self._adopt(self.param_groups[-1], options)
 
     def _require_no_own_decay(self, group: Group) -> None:
@@ -125,25 +126,24 @@ class Decayed(DecayOptimizer):
     def step(self, closure: Closure | None = None) -> Any:
         """Run the closure, if there is one, then decay and update every parameter that has a gradient."""
         loss = evaluate(closure)
-        is_dry_run = self._is_dry_run()
+        is_dry_run, groups = self._is_dry_run(), self.param_groups
         with ExitStack() as afterwards:
             with torch.no_grad():
-                buckets = [self._buckets(group) for group in self.param_groups]
+                buckets = [self._buckets(group) for group in groups]
                 steps = () if is_dry_run else self._plan(buckets)
-                for group, settings, its in zip(
-                    self.param_groups, self._inner_settings, buckets, strict=True
-                ):
-                    settings = settings | self._decay(group, its, afterwards)
-                    afterwards.callback(group.update, {key: group[key] for key in settings})
-                    group.update(settings)
-            has_l2 = any(bucket.l2 for its in buckets for bucket in its)
+                for group, of_group, inner in zip(groups, buckets, self._inner_settings, strict=True):
+                    inner = inner | self._decay(group, of_group, afterwards)
+                    # The inner optimizer sees its own settings, with λ = 0, for the length of its step.
+                    afterwards.callback(group.update, {key: group[key] for key in inner})
+                    group.update(inner)
+            has_l2 = any(bucket.l2 for of_group in buckets for bucket in of_group)
             step_after(self.optimizer, loss, closure and (_refuse_l2 if has_l2 else closure))
         if not is_dry_run:
             self._record(steps)
         return loss
 
     def _decay(self, group: Group, buckets: list[Bucket], afterwards: ExitStack) -> Group:
-        """Decay a group, or arrange it. Returns the settings that the inner optimizer needs for its step."""
+        """Decay a group now, or after the inner step, or return settings that make the inner step do it."""
         if weight_decay := self._left_to_adam(group, buckets):
             return {"weight_decay": weight_decay, "decoupled_weight_decay": True}
         cautious = group["cautious_decay"]

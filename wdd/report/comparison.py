@@ -265,4 +265,6 @@ def matched_cells(method: Method, baseline: Method) -> list[tuple[Cell, Cell]]:
 def peak_shrink(method: Method, cell: Cell) -> float:
     """The share of a weight that a step at the peak lr removes, or 0 if that is unknown."""
     lr, weight_decay = cell.point.get(LR), cell.point.get(WEIGHT_DECAY)
-    return method.rule.per_step(Step(weight_decay, lr, lr)) if method.rule and lr and weight_decay else 0.0
+    return (
+        method.rule.per_step(Step.at_peak(weight_decay, lr)) if method.rule and lr and weight_decay else 0.0
+    )
