@@ -1,4 +1,4 @@
-"""A step of wdd's optimizers in someone else's model, timed in turn with the torch optimizer each replaces."""
+"""A step of wdd's optimizers in someone else's model, timed in turn with the ones that they replace."""
 
 import time
 from collections.abc import Callable

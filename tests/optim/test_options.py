@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import timm.optim
 import torch
 from pytorch_optimizer import Lion
 
@@ -32,6 +33,7 @@ OPTIMIZERS = {
     "Decayed AdamW": (around(torch.optim.AdamW, fused=True, **ADAM), partial(adam_direction, False)),
     "Decayed SGD": (around(torch.optim.SGD), partial(sgd_direction, 0, False)),
     "Decayed Lion": (around(Lion), lion_direction),
+    "Decayed timm Lion": (around(timm.optim.Lion, corrected_weight_decay=True), lion_direction),
 }
 OPTIONS = [
     {},

@@ -21,6 +21,12 @@ from wdd.optim.shrink import as_weight_decay, centred, shrink, with_l2
 _OWN_DECAY = ("weight_decay", "lambd")  # ASGD's is `lambd`
 # The updates of optimizers with such names scale with the weights, so these must not be shrunk beforehand.
 _READ_THE_WEIGHTS = re.compile("adafactor|lamb|lars|adamp|sgdp", re.IGNORECASE)
+# With these settings, these optimizers multiply θ by 1 − lr·weight_decay in a pass that they make anyway.
+_SHRINK_FOR_FREE = {
+    "torch.optim.adam.Adam": {"decoupled_weight_decay": True},
+    "torch.optim.adamw.AdamW": {"decoupled_weight_decay": True},
+    "timm.optim.lion.Lion": {"corrected_weight_decay": False},
+}
 _STATE_KEYS = ("owed", "init")
 
 
@@ -144,8 +150,8 @@ class Decayed(DecayOptimizer):
 
     def _decay(self, group: Group, buckets: list[Bucket], afterwards: ExitStack) -> Group:
         """Decay a group now, or after the inner step, or return settings that make the inner step do it."""
-        if weight_decay := self._left_to_adam(group, buckets):
-            return {"weight_decay": weight_decay, "decoupled_weight_decay": True}
+        if settings := self._left_to_the_inner_step(group, buckets):
+            return settings
         cautious = group["cautious_decay"]
         for bucket in buckets:
             if bucket.l2:
@@ -158,12 +164,15 @@ class Decayed(DecayOptimizer):
                     shrink(bucket.params, bucket.share)
         return {}
 
-    def _left_to_adam(self, group: Group, buckets: list[Bucket]) -> float | None:
-        """The `weight_decay` at which torch's Adam or AdamW applies this step's decay within its own pass."""
-        is_adam = type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-        if not is_adam or len(buckets) != 1 or group["cautious_decay"] or buckets[0].anchors:
+    def _left_to_the_inner_step(self, group: Group, buckets: list[Bucket]) -> Group | None:
+        """The settings, if there are any, under which the inner optimizer applies this step's decay."""
+        inner = type(self.optimizer)
+        settings = _SHRINK_FOR_FREE.get(f"{inner.__module__}.{inner.__name__}")
+        is_plain = len(buckets) == 1 and not (group["cautious_decay"] or buckets[0].anchors)
+        if not (is_plain and settings and settings.keys() <= group.keys()):
             return None
-        return as_weight_decay(buckets[0].share, float(group["lr"]))
+        weight_decay = as_weight_decay(buckets[0].share, float(group["lr"]))
+        return settings | {"weight_decay": weight_decay} if weight_decay else None
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self.optimizer.zero_grad(*args, **kwargs)
