@@ -1,7 +1,7 @@
 """`RunConfig`: every setting of one run, typed and frozen."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any, NamedTuple, Self
@@ -191,7 +191,7 @@ class RunConfig:
     @property
     def chosen(self) -> Flags:
         """The flags that are not at their defaults, which are enough to read this config again."""
-        return {entry.flag: entry.value for entry in self.entries if entry.value != entry.default}
+        return {entry.flag: entry.value for entry in self.entries if entry.value != entry.default or entry.flag in _ALWAYS_KEPT}
 
     @cached_property
     def defaults(self) -> Flags:
@@ -213,6 +213,7 @@ class RunConfig:
 
 _SINGLE = ("seed_everything", "name", "task", "checkpoint_seconds")
 SECTIONS = tuple(spec.name for spec in fields(RunConfig) if spec.name not in _SINGLE)
+_ALWAYS_KEPT = ("data.mean", "data.std")  # left out, they would follow a pretrained network
 _ELSEWHERE = {
     "lr_scheduler": "wdd sets the learning rate itself: use --schedule.shape, --schedule.warmup_epochs and "
     "the other --schedule flags",
@@ -259,12 +260,14 @@ def task_class(task: str) -> Any:
 
 def data_settings_of(task: str) -> Any:
     """The dataclass whose fields are a task's `--data.*` flags."""
-    return resolve_name(TASKS[task].data_settings) if task in TASKS else task_class(task).DataSettings
+    settings = resolve_name(TASKS[task].data_settings) if task in TASKS else task_class(task).DataSettings
+    require(is_dataclass(settings), f"--task {task}: its DataSettings must be a @dataclass")
+    return settings
 
 
 def _as_plain(value: Any) -> Any:
     if isinstance(value, OptimizerConfig):
         return value.as_dict()
-    if hasattr(value, "__dataclass_fields__"):
+    if is_dataclass(value):
         value = {spec.name: getattr(value, spec.name) for spec in fields(value) if spec.init}
     return {key: _as_plain(part) for key, part in value.items()} if isinstance(value, dict) else plain(value)

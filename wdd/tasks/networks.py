@@ -44,6 +44,21 @@ def find_factory(path: str) -> Any:
     return pkgutil.resolve_name(":".join(path.rsplit(".", 1))) if inspect.ismodule(found) else found
 
 
+def expected_normalisation(path: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The `mean` and `std` of the pixels that a pretrained network of torchvision's or timm's was trained on."""
+    try:
+        if path.startswith("torchvision.") and arguments.get("weights"):
+            choices = torchvision.models.get_model_weights(find_factory(path))
+            expected = choices.verify(arguments["weights"]).transforms()
+        elif path.startswith("timm.") and arguments.get("pretrained"):
+            expected = pkgutil.resolve_name("timm.get_pretrained_cfg")(arguments["model_name"])
+        else:
+            return {}
+        return {"mean": list(expected.mean), "std": list(expected.std)}
+    except (ImportError, AttributeError, LookupError, TypeError, ValueError, RuntimeError):
+        return {}  # building the network says what is wrong
+
+
 def is_shipped(path: object) -> bool:
     """Whether this names one of wdd's networks or torchvision's classifiers, and so runs no other code."""
     classifiers = torchvision.models.list_models(torchvision.models)

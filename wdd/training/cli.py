@@ -30,6 +30,7 @@ from wdd.data.settings import NAMED_SOURCES, NAMED_TEXTS
 from wdd.decay.rules import Rule
 from wdd.decay.schedules import DecaySchedule, Schedule
 from wdd.errors import InputError
+from wdd.tasks.networks import expected_normalisation
 from wdd.training.devices import precision_of
 from wdd.training.optimizers import check_optimizer
 
@@ -105,6 +106,10 @@ def complete_config(layers: Sequence[Layer], needs_optimizer: bool = True) -> Ru
                     f"--{flag}: write {text.replace('pytorch_lightning.', 'lightning.pytorch.')}"
                 )
         config = RunConfig.read(flags)
+        if config.task == "images":
+            expected = expected_normalisation(str(config.model.network), config.model.network_args)
+            unset = {name: value for name, value in expected.items() if f"data.{name}" not in flags}
+            config = replace(config, data=replace(config.data, **unset))
         trainer = replace(config.trainer, precision=precision_of(config.trainer), **_trainer_parts(layers))
         config = replace(
             config,
