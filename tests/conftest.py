@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 # Before torch loads. Tests run side by side, and subprocesses must sum in the same order as this process.
@@ -9,6 +10,7 @@ import torch
 from hypothesis import settings
 
 from tests import simulated_gpu
+from tests.running import forget_local_modules
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -40,5 +42,7 @@ def workplace(tmp_path, monkeypatch, data_cache):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WDD_CACHE_DIR", str(data_cache))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # an edit within the same second must be seen
     yield tmp_path
-    torch.set_flush_denormal(False)  # `fit` turns it on for its process
+    forget_local_modules()

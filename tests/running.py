@@ -1,9 +1,11 @@
 """Running wdd's commands as a user would, and reading what they leave behind."""
 
 import csv
+import importlib
 import json
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import time
@@ -23,6 +25,27 @@ AUGMENTED = ["--data.crop_padding", "1", "--data.flip", "true"]
 
 def wdd(*arguments):
     return main([str(argument) for argument in arguments])
+
+
+def blocks(page, language):
+    """The fenced blocks of a page of the manual."""
+    return re.findall(rf"^```{language}\n(.*?)^```", (REPOSITORY / page).read_text(), re.S | re.M)
+
+
+def save_files_of(page):
+    """Write each block of a page that starts with a file's name to that file."""
+    for block in blocks(page, "yaml") + blocks(page, "python"):
+        if name := re.match(r"# (\w+\.(yaml|py))\n", block):
+            Path(name[1]).write_text(block)
+
+
+def forget_local_modules():
+    """As if the next command started in a new process: it imports the current folder's files afresh."""
+    local = {path.stem for path in Path().iterdir()}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in local and str(Path.cwd()) in str(module.__spec__):
+            del sys.modules[name]
+    importlib.invalidate_caches()
 
 
 def config_of(*arguments):

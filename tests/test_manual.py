@@ -8,15 +8,11 @@ import pytest
 import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 
-from tests.running import REPOSITORY, config_of, curves, wdd
+from tests.running import REPOSITORY, blocks, config_of, curves, wdd
 from wdd.sweep.study import read_study
 
 pytestmark = pytest.mark.usefixtures("workplace")
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (REPOSITORY / page).read_text(), re.S | re.M)
 
 
 def test_the_readmes_commands_run():

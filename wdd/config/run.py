@@ -191,7 +191,11 @@ class RunConfig:
     @property
     def chosen(self) -> Flags:
         """The flags that are not at their defaults, which are enough to read this config again."""
-        return {entry.flag: entry.value for entry in self.entries if entry.value != entry.default or entry.flag in _ALWAYS_KEPT}
+        return {
+            entry.flag: entry.value
+            for entry in self.entries
+            if entry.value != entry.default or entry.flag in _ALWAYS_KEPT
+        }
 
     @cached_property
     def defaults(self) -> Flags:

@@ -74,7 +74,9 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     sums = means.new_ones(len(means), 3)
     sums[:, :2] = means
     upgraded = {
-        "flags": record["flags"] | {"data.mean": 0.5, "data.std": 0.5} | {flag: changes[flag] for flag in changes if flag != FORMAT_1_MATHEMATICS},
+        "flags": record["flags"]
+        | {"data.mean": 0.5, "data.std": 0.5}
+        | {flag: changes[flag] for flag in changes if flag != FORMAT_1_MATHEMATICS},
         "settings": config.settings | changes,
         "code": None,
         "harmless_edits": [],
