@@ -51,8 +51,11 @@ def test_with_any_loader_it_is_a_bare_loop_under_torchs_cosine(images, smoothing
         scheduler.step()
     torch.testing.assert_close(network.state_dict(), bare.state_dict(), atol=1e-5, rtol=1e-4)
     logits, labels = bare.eval()(images.tensors[0]), images.tensors[1]
-    scores = {"loss": cross_entropy(logits, labels).item(), "error": (logits.argmax(1) != labels).sum() / 22}
-    assert {name: fitted.callback_metrics[f"val/{name}"] for name in scores} == pytest.approx(
+    scores = {
+        "loss": cross_entropy(logits, labels).item(),
+        "error": (logits.argmax(1) != labels).sum().item() / 22,
+    }
+    assert {name: fitted.callback_metrics[f"val/{name}"].item() for name in scores} == pytest.approx(
         scores, rel=1e-4
     )
     tested = fitted.test(model, loader, verbose=False)
@@ -111,18 +114,20 @@ def test_it_opens_format_1_and_imports_no_network_unasked():
     assert wdd.Classifier.load_from_checkpoint("other.ckpt").network.fc.weight.equal(network.fc.weight)
 
 
-def test_the_manuals_python_runs(monkeypatch):
-    """With a small network and less data in place of the demo's."""
-    monkeypatch.setattr(wdd, "resnet18", lambda: networks.tiny(10), raising=False)
+def test_the_manuals_python_runs():
+    """On a few images."""
     shipped = (REPOSITORY / "configs" / "demo.yaml").read_text()
     Path("demo.yaml").write_text(f"{shipped}data.train_size: 16\ndata.test_size: 16\n")
     names = {}
     for snippet in blocks("docs/python.md", "python"):
-        exec(snippet, names)
+        exec(snippet.replace("batch_size=128", "batch_size=8, train_size=16, test_size=16"), names)
     assert vars(names["result"]) == result(names["result"].folder) | {"folder": names["result"].folder}
     assert names["network"].fc.weight.equal(
         checkpoint(names["result"].folder)["state_dict"]["network.fc.weight"]
     )
     logged = curves("lightning_logs/version_0")
-    assert logged["test/error"][-1] == (59, pytest.approx(names["trainer"].callback_metrics["test/error"]))
+    assert logged["test/error"][-1] == (
+        9,
+        pytest.approx(names["trainer"].callback_metrics["test/error"].item()),
+    )
     assert logged["decay/effective"][-1][1] > 0.5

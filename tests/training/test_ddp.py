@@ -15,6 +15,7 @@ from tests.running import (
     metrics,
     result,
     wait_for,
+    wdd,
 )
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -78,7 +79,7 @@ def test_a_run_that_diverges_on_two_ranks_is_recorded_once():
     assert (out.count("There is no test error"), err, result("run")["status"]) == (1, "", "diverged")
 
 
-def test_three_ranks_resume_exactly():
+def test_three_ranks_resume_exactly(capsys):
     """With three ranks the order of a sum matters, which it does not with two."""
     network = ["--model.network", "tests.networks.Stalling"]
     command = ["wdd", "fit", *TINY, *AUGMENTED, *network, "--trainer.max_epochs", 10, "--trainer.devices", 3]
@@ -91,6 +92,9 @@ def test_three_ranks_resume_exactly():
     Path("stall").unlink()
     finish(launch("wdd", "fit", "--ckpt_path", "run/checkpoints/last.ckpt", *network))
     assert_same_run("run", "unbroken")
+    # Its batch norm saw thirds of each batch, so it is another run than the same config on one rank.
+    assert wdd(*command[1:-2], "--run_dir", "run") == 2
+    assert "on 1 ranks, but was on 3" in capsys.readouterr().err
 
 
 def test_no_gloo_thread_is_left_to_abort_the_exit():

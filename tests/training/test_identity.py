@@ -140,7 +140,7 @@ def test_a_mended_rule_is_another_run():
     assert wdd("fit", *TINY, "--optimizer.decay", "rule.Mine") == 0
     assert package.load_runs("lightning_logs").summary["identity"].nunique() == 2
     assert wdd("report", "lightning_logs", "--out", "site") == 0
-    assert len(pd.read_csv("site/settings.csv")) == 2
+    assert len(pd.read_csv("site/cells.csv")) == 2
 
 
 def test_a_sweep_stops_after_an_edit_and_never_mixes_the_two(study, capsys):

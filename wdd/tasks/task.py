@@ -95,10 +95,11 @@ class Task(LightningModule):
 
     def check_outputs(self, inputs: Tensor, targets: Tensor, data: Data) -> None:
         """Refuse a network whose outputs do not suit the data."""
-        loss = self.step(inputs, targets)[0]
+        loss = self.loss(self(inputs), targets)
         require(
             loss.ndim == 0, f"--task: `loss` must give one number, the batch's mean, not {tuple(loss.shape)}"
         )
+        self.step(inputs, targets)
 
     def prepare(self, inputs: Tensor, may_move_weights: bool = False) -> None:
         """Make the network quick on inputs like these, once, before training."""

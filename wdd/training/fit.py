@@ -99,6 +99,7 @@ def train(
 
         # Each step is `Task.training_step`, then the optimizer's, which applies the decay rule.
         diverged = None
+        trainer.precision_plugin.convert_module(task)  # or float64 weights would be loaded into float32
         try:
             trainer.fit(task, datamodule=batches, ckpt_path=start.checkpoint, weights_only=True)
             epochs.score_last_epoch(trainer, task, batches)
