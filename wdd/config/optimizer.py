@@ -44,13 +44,15 @@ class ClassConfig:
 
     Attributes:
         flag: The flag that names the class, for messages.
-        defaults: The class's own, once `fit` has imported it.
+        defaults: What an argument is if it is left out. Known once `fit` has imported the class.
+        accepted: The names of all its arguments, likewise.
     """
 
     flag: str
     path: str
     arguments: dict[str, Any]
     defaults: dict[str, Any] = field(default_factory=dict)
+    accepted: tuple[str, ...] = ()
 
     def entries(self) -> Iterator[Entry]:
         yield Entry(self.flag, self.path, None, True)

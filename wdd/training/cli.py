@@ -164,7 +164,7 @@ def _complete_optimizer(
         else:
             require_value(flag, value, defaults.get(name))
             arguments[name] = _typed_argument(path, name, value, flag)
-    return OptimizerConfig(given.flag, path, arguments, defaults)
+    return OptimizerConfig(given.flag, path, arguments, defaults, tuple(known))
 
 
 def _typed_argument(path: str, name: str, value: Any, flag: str) -> Any:

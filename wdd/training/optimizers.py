@@ -22,19 +22,22 @@ def build_optimizer(config: RunConfig, network: nn.Module) -> Optimizer:
     settings = group_settings(config)
     main = settings[MAIN_GROUP]
     if not config.groups and config.model.decay_biases_and_norms:
-        return _instantiate(main, [{"params": list(network.parameters())}])
-    by_optimizer: dict[str, tuple[GroupSetting, list[Group]]] = {}
+        return _instantiate(main.optimizer, [{"params": list(network.parameters())}])
+    by_optimizer: dict[str, tuple[OptimizerConfig, list[Group]]] = {}
     for name, group in _groups(config, network):
-        setting = settings[name]
+        optimizer, lr, weight_decay, flag = settings[name]
         if name != MAIN_GROUP:
-            group |= {"lr": setting.lr} if setting.lr else {}
+            group |= {"lr": lr} if lr else {}
             group |= {"exempt": True} if config.groups[name].weight_decay == 0 else {}
-            group |= {
-                "main_weight_decay": main.weight_decay
-            }  # for a schedule of λ, should this group be first
-        group["weight_decay"] = 0.0 if group.get("exempt") else setting.weight_decay
-        by_optimizer.setdefault(setting.optimizer.flag, (setting, []))[1].append(group)
-    optimizers = [_instantiate(setting, groups) for setting, groups in by_optimizer.values()]
+            group["main_weight_decay"] = main.weight_decay or 0.0  # a schedule of λ keeps the ratio to it
+        if "weight_decay" in optimizer.accepted:
+            group["weight_decay"] = 0.0 if group.get("exempt") else weight_decay or 0.0
+        else:
+            require(
+                not weight_decay, f"--{flag}: {optimizer.path} has no weight_decay; wrap it in wdd.Decayed"
+            )
+        by_optimizer.setdefault(optimizer.flag, (optimizer, []))[1].append(group)
+    optimizers = [_instantiate(*pair) for pair in by_optimizer.values()]
     return optimizers[0] if len(optimizers) == 1 else Combined(optimizers)
 
 
@@ -66,27 +69,17 @@ def _groups(config: RunConfig, network: nn.Module) -> list[tuple[str, Group]]:
     return [(name, group) for name, group in groups if group["params"]]
 
 
-def _instantiate(setting: GroupSetting, groups: list[Group]) -> Optimizer:
-    """λ is set last, since under `wdd.Decayed` the optimizer that is given the groups must have none."""
-    weight_decays = [group.pop("weight_decay", None) for group in groups]
-    optimizer = _call(setting.optimizer, groups)
-    for group, weight_decay in zip(optimizer.param_groups, weight_decays, strict=False):
-        if weight_decay is not None:
-            require(
-                "weight_decay" in group or not weight_decay,
-                f"--{setting.flag}: {setting.optimizer.path} has no weight_decay; wrap it in wdd.Decayed",
-            )
-            group["weight_decay"] = weight_decay
-    return optimizer
-
-
-def _call(config: OptimizerConfig, groups: list[Group]) -> Optimizer:
+def _instantiate(config: OptimizerConfig, groups: list[Group]) -> Optimizer:
     arguments = {
         name: value for name, value in config.arguments.items() if not isinstance(value, ClassConfig)
     }
     if isinstance(config.arguments.get("decay"), ClassConfig):
         arguments["decay"] = config.rule
-    first = _call(config.inner, groups) if config.inner else groups
+    first: Any = groups
+    if config.inner:  # the wrapper takes each group's λ, and the optimizer inside it has none
+        default = config.weight_decay
+        arguments["weight_decay"] = [group.pop("weight_decay", default) for group in groups]
+        first = _instantiate(config.inner, groups)
     try:
         return pkgutil.resolve_name(config.path)(first, **arguments)
     except (ValueError, RuntimeError, TypeError) as error:
@@ -108,7 +101,7 @@ def check_optimizer(setting: GroupSetting, device: torch.device | None = None) -
         f"--{config.flag} wdd.Decayed needs the optimizer that it wraps: give --{config.flag}.optimizer",
     )
     weight = torch.ones(2, 2, device=device, requires_grad=True)
-    optimizer = _call(config, [{"params": [weight]}])
+    optimizer = _instantiate(config, [{"params": [weight]}])
     if device and config.path.startswith("torch.optim."):
         weight.grad = torch.ones_like(weight)
         try:
