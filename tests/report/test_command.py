@@ -136,6 +136,15 @@ def test_figures_take_a_width_a_style_and_labels(tmp_path):
     assert r"Ours, $\lambda$=0 \& 100\% & worse" in (out / "comparisons.tex").read_text("utf-8")
 
 
+@pytest.mark.parametrize("name", ["adamw (decay = corrected)", "AdamC"])
+def test_a_method_is_found_by_its_label_or_by_what_the_page_calls_it(tmp_path, capsys, name):
+    write_sweep(tmp_path, arm("adamw", [0.2, 0.21]) + arm("adamw", [0.4, 0.411], decay="corrected"))
+    assert (
+        main(["report", str(tmp_path), "--figures", "0", "--baseline", name, "--label", f"{name}=k=2"]) == 0
+    )
+    assert capsys.readouterr().out.startswith("AdamW is better than k=2")
+
+
 def test_a_sweep_in_which_everything_diverged_at_once(tmp_path):
     runs = [(settings(d, lr, wd), None) for d in ("l2", "decoupled") for lr in (1e-3, 0.1) for wd in (0.1, 1)]
     assert main(["report", str(write_sweep(tmp_path, runs, epochs=1))]) == 0

@@ -136,6 +136,15 @@ def test_format_1_runs_join_new_ones_unless_their_mathematics_or_code_may_differ
     ).empty
 
 
+def test_a_run_done_again_since_format_1_is_not_dropped_as_a_repeat(tmp_path):
+    for folder, error, code in [("a", 0.1, None), ("b", 0.2, {"my.py": "1"})]:
+        write_run(tmp_path / folder, settings("my.Rule"), error, code=code)
+    assert rows(report.cells(wdd.load_runs(tmp_path)), "experiment", "error") == [
+        ("plain fits (my.py = unrecorded)", 0.1),
+        ("plain fits (my.py = 1)", 0.2),
+    ]
+
+
 def test_a_loss_has_its_own_margin_and_units(tmp_path):
     runs = study(tmp_path, arm("a", 1.7 + BASE), arm("b", 1.7 + WORSE, lr=0.1), **TEXT)
     assert rows(report.compare(runs), "verdict", "margin", "metric") == [

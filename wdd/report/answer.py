@@ -54,7 +54,7 @@ def as_text(analysis: Analysis, titled: bool) -> list[str]:
     """The answer, the notices and the advice, as paragraphs."""
     experiment = analysis.experiment
     remarks = " ".join([*experiment.notices, *advice(analysis)])
-    return list(filter(None, [f"== {experiment.title}" * titled, *answer(analysis), remarks]))
+    return list(filter(None, [f"== {experiment.title}" if titled else "", *answer(analysis), remarks]))
 
 
 def not_ended(runs: Runs, analyses: list[Analysis]) -> str:

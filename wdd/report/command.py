@@ -1,5 +1,6 @@
 """Say which method is better, in one HTML page with its figures (PNG, PDF, SVG) and tables (CSV, LaTeX)."""
 
+import re
 import shutil
 import textwrap
 from argparse import Namespace
@@ -30,7 +31,7 @@ def main(argv: list[str]) -> int:
 
     require_width(options.width)
     runs = load_runs(options.dir)
-    labels = dict(label.split("=", 1) for label in options.label)
+    labels = dict(map(_name_and_text, options.label))
     analyses = analyse(
         runs, Question(metric=options.metric, margin=options.margin, baseline=options.baseline, labels=labels)
     )
@@ -89,11 +90,15 @@ def _parse(argv: list[str]) -> Namespace:
     )
     options = parser.parse_args(argv)
     require(options.figures >= 0, f"--figures must be at least 0, not {options.figures}")
-    for label in options.label:
-        require(
-            all(label.partition("=")), f"--label takes NAME=TEXT, such as adamw_fwd='Eq. 1', not {label!r}"
-        )
     return options
+
+
+def _name_and_text(label: str) -> tuple[str, str]:
+    """A method's name may itself hold " = ", as in "gpt (decay = fixed)"."""
+    match = re.fullmatch(r"(.*?\S)=(.+)", label)
+    if not match:
+        raise InputError(f"--label takes NAME=TEXT, such as adamw_fwd='Eq. 1', not {label!r}")
+    return match[1], match[2]
 
 
 def _print_answer(analysis: "Analysis", titled: bool) -> None:
@@ -104,7 +109,7 @@ def _print_answer(analysis: "Analysis", titled: bool) -> None:
     for paragraph in as_text(analysis, titled):
         print(textwrap.fill(paragraph, columns, break_on_hyphens=False, break_long_words=False), end="\n\n")
     if analysis.comparisons:
-        print(f"Gaps in {metric.name}{', in points' * metric.is_error}, with 95% intervals:")
+        print(f"Gaps in {metric.name}{', in points' if metric.is_error else ''}, with 95% intervals:")
         for comparison in analysis.comparisons:
             gap = comparison.at_best
             print(

@@ -13,7 +13,7 @@ from wdd.report.entries import Ending, Entry, read_entries
 from wdd.report.grid import Cell, Experiment, Method, Run
 from wdd.report.metric import Metric
 from wdd.report.names import name_methods
-from wdd.report.sorting import DATA, Comparable, comparable_sets, differences, find_axes, group, key
+from wdd.report.sorting import DATA, Comparable, comparable_sets, differences, find_axes, group, key, run_key
 from wdd.report.wording import describe, listed, one_line
 from wdd.runs.tables import Runs
 
@@ -152,15 +152,13 @@ def _notices(experiment: Experiment, entries: list[Entry], worst_score: float) -
     if metric.option == "lowest":
         yield "Each run is scored at its best moment, which is selected on the test set."
     if diverged := sum(run.diverged for run in experiment.runs):
-        worst = (
-            "100% error" if metric.is_error else f"{metric.value(worst_score)}, twice the worst finished run"
-        )
-        is_scored = metric.lower_is_better and diverged < len(used)
-        yield f"{count(diverged, 'run')} diverged{f', each scored as {worst}' * is_scored}."
+        yield f"{count(diverged, 'run')} diverged."
+        if metric.lower_is_better and diverged < len(used):
+            yield f"Each counts as {metric.value(worst_score)} {metric.name}, which no finished run exceeds."
     if unscored := [folder for folder, ending in endings.items() if not _is_scored(ending)]:
         yield f"Left out, for want of a finite {metric.name}: {_some(unscored)}."
     if repeats := [folder for folder, ending in endings.items() if _is_scored(ending) and folder not in used]:
-        alike = group(entries, lambda entry: key([entry.settings, entry.seed])).values()
+        alike = group(entries, run_key).values()
         scores = ([entry.ending.score for entry in same if entry.ending] for same in alike)
         spread = max((max(some) - min(some) for some in scores if some), default=0)
         yield f"Left out, since a repeat of a run is no new seed: {_some(repeats)}."

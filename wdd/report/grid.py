@@ -83,7 +83,8 @@ class Method:
         rule: Its decay rule, unless that is a user's class.
         chosen_on: What its runs' guides are, in words.
         label: A unique name made from `names`, for CSV files and `--baseline`.
-        title: The name that readers see.
+        known_as: The name that readers know it by.
+        title: The name that they see: `known_as`, unless the user chose another.
     """
 
     names: list[str]
@@ -92,6 +93,7 @@ class Method:
     cells: list[Cell]
     chosen_on: str = ""
     label: str = ""
+    known_as: str = ""
     title: str = ""
 
     @property
@@ -214,7 +216,7 @@ class Experiment:
     def called(self, name: str) -> list[Method]:
         """The method with this label, or else those with this name or title."""
         labelled = [method for method in self.methods if name == method.label]
-        return labelled or [method for method in self.methods if name in (*method.names, method.title)]
+        return labelled or [m for m in self.methods if name in (*m.names, m.known_as, m.title)]
 
     @cached_property
     def spread_of_ties(self) -> float:

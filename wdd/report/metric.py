@@ -94,13 +94,13 @@ class Metric:
 
     def _digits(self, value: float) -> str:
         """A format that shows a tenth of the margin."""
-        decimals = max(2 * self.is_error, 1 - math.floor(math.log10(self.scale * self.margin)))
+        decimals = max(2 if self.is_error else 0, 1 - math.floor(math.log10(self.scale * self.margin)))
         return f".{decimals}f" if decimals < 7 and abs(value) < 1e6 else ".3e"
 
     def value(self, score: float) -> str:
         if math.isnan(score):
             return MISSING
-        return f"{self.scale * score:z{self._digits(score)}}{'%' * self.is_error}".replace("-", "−")
+        return f"{self.scale * score:z{self._digits(score)}}{'%' if self.is_error else ''}".replace("-", "−")
 
     def gap(self, difference: float) -> str:
         """A signed difference, in points where the metric is an error."""

@@ -1,5 +1,6 @@
 """What methods are called: a label for programs, and a title for readers."""
 
+from collections import Counter
 from collections.abc import Mapping
 from functools import cache
 
@@ -20,18 +21,17 @@ _KNOWN = {
 
 
 def name_methods(methods: list[Method], chosen: Mapping[str, str]) -> None:
-    """Set each method's label and title. `chosen` has the user's own titles, by label or name."""
-    labels = [" / ".join(m.names) if len(m.names) < 3 else f"{m.names[0]} and others" for m in methods]
-    for method, label in zip(methods, _told_apart(methods, labels), strict=True):
-        method.label = label
-    titles = [
-        one_line(next((chosen[name] for name in (m.label, *m.names) if name in chosen), _title(m) or label))
-        for m, label in zip(methods, labels, strict=True)
-    ]
-    titles = _told_apart(methods, titles)
-    for title, namesakes in group(zip(methods, titles, strict=True), lambda pair: pair[1]).items():
-        for method, _ in namesakes:
-            method.title = title if len(namesakes) == 1 else method.label
+    """Set each method's label and titles. `chosen` has the user's own titles, by any of a method's names."""
+    names = [" / ".join(m.names) if len(m.names) < 3 else f"{m.names[0]} and others" for m in methods]
+    labels = _told_apart(methods, names, names)
+    known = _told_apart(methods, [_title(m) or name for m, name in zip(methods, names, strict=True)], labels)
+    titles = []
+    for method, label, known_as in zip(methods, labels, known, strict=True):
+        method.label, method.known_as = label, known_as
+        own = [chosen[name] for name in (label, known_as, *method.names) if name in chosen]
+        titles.append(one_line(own[0]) if own else known_as)
+    for method, title in zip(methods, _told_apart(methods, titles, labels), strict=True):
+        method.title = title
 
 
 def _title(method: Method) -> str | None:
@@ -52,13 +52,14 @@ def _title(method: Method) -> str | None:
     )
 
 
-def _told_apart(methods: list[Method], names: list[str]) -> list[str]:
-    """The names, with the settings that differ added to any that several methods share."""
-    unique = list(names)
+def _told_apart(methods: list[Method], names: list[str], fallbacks: list[str]) -> list[str]:
+    """The names, with the settings that differ added to shared ones. Any still shared take their fallback."""
+    longer = list(names)
     for name, places in group(range(len(names)), names.__getitem__).items():
         for at, own in zip(places, differences([methods[at].settings for at in places]), strict=True):
-            unique[at] = f"{name} ({describe(own)})" if own else name
-    return unique
+            longer[at] = f"{name} ({describe(own)})" if own else name
+    uses = Counter(longer)
+    return [name if uses[name] == 1 else fallback for name, fallback in zip(longer, fallbacks, strict=True)]
 
 
 @cache

@@ -85,6 +85,11 @@ def _origins(entries: list[Entry]) -> dict[Entry, _Origin]:
     facts = {entry: _facts(entry.ending) for entry in entries if entry.ending}
     versions = group({fact for own in facts.values() for fact in own.items()}, lambda fact: fact[0])
     contested = {name for name, seen in versions.items() if len(seen) > 1}
+    # A run that was done again since format 1 may have been done again because its code was edited.
+    for repeats in group(facts, run_key).values():
+        codes = [entry.ending.code for entry in repeats if entry.ending]
+        if None in codes:
+            contested.update(*filter(None, codes))
     # A run with no record of its code may have used any version of an edited file, so it joins none.
     unrecorded = dict.fromkeys(contested - {_MATHEMATICS}, "unrecorded")
     origins = {}
@@ -123,6 +128,11 @@ def differences(settings: Sequence[Flags]) -> list[Flags]:
     flags = {flag for each in settings for flag in each}
     differing = {flag for flag in flags if len({_hashable(each.get(flag)) for each in settings}) > 1}
     return [{flag: value for flag, value in each.items() if flag in differing} for each in settings]
+
+
+def run_key(entry: Entry) -> str:
+    """Equal for a run and its repeats."""
+    return key([entry.settings, entry.seed])
 
 
 def key(value: Any) -> str:

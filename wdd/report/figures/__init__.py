@@ -7,9 +7,10 @@ import matplotlib as mpl
 
 from wdd.errors import require
 from wdd.report.analysis import Analysis
+from wdd.report.figures.answer import answer_figure
 from wdd.report.figures.canvas import Picture, style
 from wdd.report.figures.curves import Curves, effective_decay, score_curves
-from wdd.report.figures.scores import answer_figure, score_by_setting
+from wdd.report.figures.scores import score_by_setting
 from wdd.report.figures.surfaces import heatmap
 from wdd.report.grid import Experiment
 from wdd.report.sorting import group

@@ -34,7 +34,7 @@ def score_axis(panels: Sequence[Axes], experiment: Experiment, finals: Sequence[
     for axes in panels:
         axes.grid(axis="y")
         if axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
-            axes.set_ylabel(metric_label(metric) + "\n(uneven scale)" * is_magnified)
+            axes.set_ylabel(metric_label(metric) + ("\n(uneven scale)" if is_magnified else ""))
 
 
 def magnify(axes: Axes, which: Literal["x", "y"], centre: float, reach: float) -> bool:

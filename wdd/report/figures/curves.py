@@ -78,7 +78,7 @@ def effective_decay(
     axes.grid(axis="y")
     is_tuned = any(method.axes for method in experiment.methods)
     where = " where the methods differ most" if widest else " at each method's best setting"
-    figure.title(axes, f"Effective decay{where * is_tuned}")
+    figure.title(axes, f"Effective decay{where}" if is_tuned else "Effective decay")
     figure.legend_below(entries)
     return figure
 

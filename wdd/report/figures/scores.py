@@ -1,4 +1,4 @@
-"""Final scores against a setting (the paper's Figure 1b), and the figure that shows a report's answer."""
+"""Final scores against a setting (the paper's Figure 1b)."""
 
 from statistics import fmean
 from typing import Any
@@ -8,18 +8,14 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 
 from wdd.decay.wording import number
-from wdd.report.comparison import Comparison, Gap
-from wdd.report.figures.axes import axis_label, log_places, magnify, score_axis, ticks
-from wdd.report.figures.canvas import SIDE_BY_SIDE, Picture, line_style, marker, plain
+from wdd.report.figures.axes import axis_label, log_places, score_axis, ticks
+from wdd.report.figures.canvas import Picture, line_style, marker, plain
 from wdd.report.grid import WEIGHT_DECAY, Cell, Experiment, Method
 from wdd.report.wording import describe
 
 DIVERGED: dict[str, Any] = {"marker": "x", "linestyle": "none", "markersize": 6, "clip_on": False}
-_BAND: dict[str, Any] = {"facecolor": "0.5", "alpha": 0.25, "linewidth": 0}
-_MOST_SETTINGS = 6
 
 
 def diverged_key() -> Line2D:
@@ -47,76 +43,11 @@ def score_by_setting(experiment: Experiment, width: float | None) -> Picture | N
     if main_axis(experiment) is None:
         return None
     figure = Picture.of_panels(1, (5.2, 3.2), 1, width)
-    figure.legend_below(_score_panel(figure, figure.axes[0], experiment, {}))
+    figure.legend_below(score_panel(figure, figure.axes[0], experiment, {}))
     return figure
 
 
-def answer_figure(experiment: Experiment, leads: list[Comparison], width: float | None) -> Picture | None:
-    """The scores, beside each leading comparison's gaps and their intervals."""
-    if not leads:
-        return None
-    rows = [_gaps_shown(lead) for lead in leads]
-    heights = [len(gaps) + 0.4 for gaps in rows]
-    gaps_height = 0.24 * sum(heights) + 0.3 * len(leads) + 0.5
-    width = width or 9.0
-    if width >= SIDE_BY_SIDE:
-        figure = Picture(width, max(2.6, gaps_height), columns=2)
-        halves = figure.subfigures(1, 2, squeeze=False).flat
-    else:
-        figure = Picture(width, 2.2 + gaps_height)
-        halves = figure.subfigures(2, 1, height_ratios=[2.2, gaps_height], squeeze=False).flat
-    widest = max(leads[0].contrary, key=lambda gap: gap.weight, default=None)
-    through = dict(zip((widest.method, widest.baseline), widest.cells or (), strict=True)) if widest else {}
-    entries = _score_panel(figure, halves[0].subplots(), experiment, through)
-    panels = halves[1].subplots(len(leads), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    metric, margin = experiment.metric, experiment.metric.scale * experiment.margin
-    for axes, lead, gaps in zip(panels, leads, rows, strict=True):
-        figure.title(axes, f"{plain(lead.method.title)} against {plain(lead.baseline.title)}", margins=1.2)
-        axes.axvspan(-margin, margin, **_BAND)
-        _gap_panel(axes, gaps, experiment.methods.index(lead.method))
-    units = [*["points"] * metric.is_error, *["uneven scale"] * magnify(panels[0], "x", 0, 2 * margin)]
-    panels[-1].set_xlabel(f"gap in {plain(metric.name)}" + f" ({', '.join(units)})" * bool(units))
-    if any(any(gap.diverged) for gaps in rows for gap in gaps):
-        entries["diverged"] = diverged_key()
-    figure.legend_below(entries | {"gap too small to matter": Patch(**_BAND)})
-    return figure
-
-
-def _gaps_shown(comparison: Comparison) -> list[Gap]:
-    parts = comparison.by_setting if comparison.is_tuned else []
-    if len(parts) > _MOST_SETTINGS:
-        parts = [max(parts, key=lambda gap: gap.weight)]
-    return [*parts, comparison.at_best]
-
-
-def _gap_panel(axes: Axes, gaps: list[Gap], index: int) -> None:
-    """A row for each gap: its scope, its interval and its verdict. A diverged run's score is not drawn."""
-    scale, colour = gaps[0].experiment.metric.scale, line_style(index)["color"]
-    for row, gap in enumerate(gaps):
-        if any(gap.diverged):
-            end = 0.95 if gap.diverged[0] >= gap.diverged[1] else 0.05
-            axes.plot(end, row, transform=axes.get_yaxis_transform(), color=colour, **DIVERGED)
-        else:
-            axes.plot(scale * np.array(gap.interval), [row, row], color=colour, marker="|", linestyle="-")
-            axes.plot(scale * gap.difference.mean, row, color=colour, marker=marker(index))
-    scopes = [
-        gap.scope.removeprefix("at ") if gap.cells else "each at best" if _is_tuned(gap) else ""
-        for gap in gaps
-    ]
-    axes.set_yticks(range(len(gaps)), [plain(scope).replace(", ", "\n") for scope in scopes])
-    axes.set_ylim(len(gaps) - 0.4, -0.6)
-    verdicts = axes.secondary_yaxis("right")
-    verdicts.set_yticks(range(len(gaps)), [gap.reading for gap in gaps], fontweight="bold")
-    for side in (axes, verdicts):
-        side.tick_params(axis="y", length=0)
-        side.spines[["left", "right"]].set_visible(False)
-
-
-def _is_tuned(gap: Gap) -> bool:
-    return bool(gap.method.axes or gap.baseline.axes)
-
-
-def _score_panel(
+def score_panel(
     figure: Picture, axes: Axes, experiment: Experiment, through: dict[Method, Cell]
 ) -> dict[str, Artist]:
     """Draw each method's mean and range along the main axis, or side by side where there is none.
@@ -137,9 +68,8 @@ def _score_panel(
         if flag is None:
             x = np.array([index])
         elif flag in cells[0].point:
-            x = np.array([places[cell.point[flag]] for cell in cells]) + nudge * (
-                index - (len(methods) - 1) / 2
-            )
+            shift = nudge * (index - (len(methods) - 1) / 2)
+            x = np.array([places[cell.point[flag]] + shift for cell in cells])
         else:  # the method has no such setting, so it is a level to compare with
             x = np.array([min(places.values(), default=0) - span / 6])
             axes.axhline(np.nan if cells[0].diverged else scale * cells[0].score, **look)
@@ -165,7 +95,7 @@ def _score_panel(
         axes.set_xticks(*((range(len(names)), names) if has_room else ([], [])))
         axes.set_xlim(-0.6, len(methods) - 0.4)
     score_axis([axes], experiment, [scale * cell.score for cell in drawn if cell.runs and not cell.diverged])
-    better = " (lower is better)" * experiment.metric.lower_is_better
+    better = " (lower is better)" if experiment.metric.lower_is_better else ""
     figure.title(axes, f"{'Best' if experiment.metric.option == 'lowest' else 'Final'} score{better}")
     return entries
 
