@@ -142,6 +142,6 @@ def test_the_manuals_muon_is_torchs_muon_beside_adamw():
         for optimizer in optimizers:
             optimizer.step()
     weights = checkpoint(fit("run", *arguments, "--trainer.max_steps", 3))["state_dict"]
-    # Muon works in bfloat16, which turns a difference in float32's last bit into one of a thousandth of a step.
+    # Muon works in bfloat16, which magnifies a difference in float32's last bit.
     torch.testing.assert_close(weights, package.LanguageModel(network).state_dict(), rtol=0, atol=5e-4)
     assert metrics("run")[-1]["decay/effective/hidden"] == pytest.approx(0.1)

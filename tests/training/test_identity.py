@@ -235,7 +235,7 @@ def test_the_result_has_the_decay_that_a_callback_applied():
         "triple.py",
         "import lightning\nclass Triple(lightning.Callback):\n"
         "    def on_train_epoch_start(self, trainer, module):\n"
-        "        trainer.optimizers[0].param_groups[0]['weight_decay'] = 1 + 2 * (trainer.current_epoch > 0)\n",
+        "        trainer.optimizers[0].param_groups[0]['weight_decay'] = 3 if trainer.current_epoch else 1\n",
     )
     recorded = result(fit("run", "--trainer.callbacks", "triple.Triple"))
     assert recorded["decay_kept"] == pytest.approx(0.99**5 * 0.97**10)

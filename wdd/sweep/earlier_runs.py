@@ -11,7 +11,7 @@ from filelock import Timeout
 from wdd.decay.wording import count as counted
 from wdd.decay.wording import line
 from wdd.errors import InputError, require
-from wdd.runs.folder import RunFolder
+from wdd.runs.folder import RunFolder, read_plan, write_plan
 from wdd.runs.identity import Identity
 from wdd.sweep.plan import Planned
 from wdd.training.resume.checkpoint_io import identity_in, read_checkpoint
@@ -86,6 +86,7 @@ def bring_up_to_date(runs: list[Earlier], sweep_dir: Path) -> None:
             with run.folder.lock():
                 if run.is_outdated:
                     _aside(sweep_dir).mkdir(exist_ok=True)
+                    write_plan(_aside(sweep_dir), str(read_plan(sweep_dir)[0]), [])  # a study, to a report
                     places = (_aside(sweep_dir) / f"{run.folder.path.name},{number}" for number in count())
                     run.folder.path.rename(next(place for place in places if not place.exists()))
                 elif run.folder.has_ended:

@@ -45,7 +45,7 @@ def find_factory(path: str) -> Any:
 
 
 def expected_normalisation(path: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The `mean` and `std` of the pixels that a pretrained network of torchvision's or timm's was trained on."""
+    """The pixels' `mean` and `std` that a pretrained network of torchvision's or timm's expects."""
     try:
         if path.startswith("torchvision.") and arguments.get("weights"):
             choices = torchvision.models.get_model_weights(find_factory(path))
