@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from wdd.tasks.text import LanguageModel
     from wdd.training.fit import fit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "SGD",
     "Adam",

@@ -31,7 +31,7 @@ from wdd.decay.rules import Rule
 from wdd.decay.schedules import DecaySchedule, Schedule
 from wdd.errors import InputError
 from wdd.tasks.networks import expected_normalisation
-from wdd.training.devices import precision_of
+from wdd.training.devices import accelerator_of, precision_of
 from wdd.training.optimizers import check_optimizer
 
 
@@ -121,9 +121,10 @@ def complete_config(layers: Sequence[Layer], needs_optimizer: bool = True) -> Ru
             data=_with_full_paths(config.data) if config.task in TASKS else config.data,
             trainer=trainer,
         )
-        if needs_optimizer or config.optimizer:
-            for group in group_settings(config).values():
-                check_optimizer(group)
+        if needs_optimizer:
+            group_settings(config)  # which refuses a config that has none
+        for optimizer in config.optimizers:
+            check_optimizer(optimizer, trains_on_cpu=accelerator_of(trainer) == "cpu")
     return config
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from wdd.config.groups import GroupSetting, group_settings
+from wdd.config.groups import group_settings
 from wdd.config.optimizer import ClassConfig, OptimizerConfig
 from wdd.config.run import EXEMPT_GROUP, MAIN_GROUP, RunConfig
 from wdd.errors import InputError, require
@@ -88,21 +88,21 @@ def _instantiate(config: OptimizerConfig, groups: list[Group]) -> Optimizer:
         raise InputError(f"--{config.flag} {config.path}: {error}") from None
 
 
-def check_optimizer(setting: GroupSetting, device: torch.device | None = None) -> None:
+def check_optimizer(config: OptimizerConfig, trains_on_cpu: bool) -> None:
     """Refuse settings that the optimizer would, by building it on a stand-in for the network.
 
-    torch finds some settings wrong only at the first step, so its optimizers take one if given a `device`.
+    torch finds some settings wrong only at the first step, so its optimizers take one.
     """
-    config = setting.optimizer
     own = config.inner or config
     require(own.lr is None or own.lr > 0, f"--{own.flag}.lr must be above 0, not {own.lr}")
     require(
         config.inner or config.known_as != "wdd.Decayed",
         f"--{config.flag} wdd.Decayed needs the optimizer that it wraps: give --{config.flag}.optimizer",
     )
-    weight = torch.ones(2, 2, device=device, requires_grad=True)
+    weight = torch.ones(2, 2, requires_grad=True)
     optimizer = _instantiate(config, [{"params": [weight]}])
-    if device and config.path.startswith("torch.optim."):
+    needs_the_gpu = config.arguments.get("capturable") and not trains_on_cpu
+    if config.path.startswith("torch.optim.") and not needs_the_gpu:
         weight.grad = torch.ones_like(weight)
         try:
             optimizer.step(weight.detach().sum)  # type: ignore[arg-type]

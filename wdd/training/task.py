@@ -10,13 +10,12 @@ import torch
 from lightning.pytorch import Trainer
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from wdd.config.groups import group_settings
 from wdd.config.run import RunConfig, task_class
 from wdd.data.base import Batch, Data, Place
 from wdd.errors import require
 from wdd.tasks.networks import build_network
 from wdd.tasks.task import Task
-from wdd.training.optimizers import build_optimizer, check_optimizer, takes_any_layout
+from wdd.training.optimizers import build_optimizer, takes_any_layout
 from wdd.training.trial import require_room, try_step
 
 
@@ -79,8 +78,6 @@ def build_task(config: RunConfig, data: Data) -> Task:
 
 def require_fits_machine(config: RunConfig, task: Task, data: Data, trainer: Trainer) -> None:
     device, batch = trainer.strategy.root_device, _first_batch(config, data, trainer.world_size)
-    for group in group_settings(config).values():
-        check_optimizer(group, device)
     if device.type == "cpu":  # CUDA reports a lack of memory, where a host kills the process
         with torch.autocast("cpu", enabled="16" in str(config.trainer.precision)):
             require_room(task.network, task.step_with, batch)
