@@ -174,8 +174,9 @@ def test_a_logged_loss_picks_the_best_setting_and_any_other_tag_is_read_at_the_t
     )
     assert report.compare(runs, metric="test/loss")["difference"].tolist() == [1]
     assert report.compare(runs, metric="grad_norm/loss")["difference"].tolist() == [20]
-    assert "With a untuned, b is higher than a (by 20 in grad_norm/loss)" in report.conclusions(
-        runs, metric="grad_norm/loss"
+    assert (
+        "With b at its best and a untuned, b is higher than a (by 20 in grad_norm/loss)"
+        in report.conclusions(runs, metric="grad_norm/loss")
     )
 
 
@@ -251,3 +252,10 @@ def test_a_wrapped_optimizer_is_tuned_on_its_own_lr(tmp_path):
     runs = wdd.load_runs(tmp_path)
     assert report.best_settings(runs)["command"][0].endswith(" --optimizer.optimizer.lr 0.1")
     assert report.conclusions(runs).startswith("Lion with decoupled decay is the only method here")
+
+
+def test_of_many_methods_the_best_open_the_report_and_the_rest_are_counted(tmp_path):
+    arms = [arm(f"m{at}", WORSE - at / 50, optimizer__eps=at) for at in range(1, 7)]
+    first, *_, last = report.conclusions(study(tmp_path, arm("old", BASE), *arms)).split("\n\n")
+    assert first.startswith("m6 is better than old (by 7 points")
+    assert last == "The tables compare 2 more with old: 1 worse and 1 undecided."

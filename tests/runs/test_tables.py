@@ -91,9 +91,10 @@ def test_bad_input_is_named(logs):
         wdd.load_runs(logs / "nowhere")
     with pytest.raises(InputError, match=r"no run under .*version_1 has ended"):
         wdd.load_runs(RunFolder.create(logs / "sgd").path)
-    (logs / "study/run0000/metrics.csv").write_text("epoch,lr\n0,fast\n")
-    with pytest.raises(InputError, match=r"run0000/metrics\.csv is damaged"):
-        _ = wdd.load_runs(logs).epochs
+    for damaged in ("epoch,step,lr\n0,0,fast\n", "Epoch,Step\n0,0\n"):
+        (logs / "study/run0000/metrics.csv").write_text(damaged)
+        with pytest.raises(InputError, match=r"run0000/metrics\.csv is damaged"):
+            _ = wdd.load_runs(logs).epochs
 
 
 def test_a_run_with_a_damaged_result_is_unfinished(logs):

@@ -1,5 +1,6 @@
 """The sentences that a report opens with."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from wdd.decay.wording import count
@@ -31,8 +32,12 @@ def answer(analysis: Analysis) -> list[str]:
         paragraphs.append(_claim(opening, claim))
         opening = "The"
     shown = {method for lead in analysis.leads for method in lead.methods}
-    if analysis.leads and (others := len(analysis.experiment.methods) - len(shown)):
-        paragraphs.append(f"The tables have {count(others, 'more method')}.")
+    if others := [each.at_best for each in analysis.comparisons if each.method not in shown]:
+        tally = Counter(gap.reading for gap in others)
+        readings = listed(f"{number} {reading}" for reading, number in tally.most_common())
+        paragraphs.append(
+            f"The tables compare {len(others)} more with {others[0].baseline.title}: {readings}."
+        )
     return paragraphs or [_lone_method(analysis)]
 
 
@@ -82,8 +87,9 @@ def _sentences(comparison: Comparison, by_setting_first: bool) -> list[str]:
     method, baseline, at_best = comparison.method.title, comparison.baseline.title, comparison.at_best
     if not comparison.is_tuned:
         return [_verdict(at_best)]
-    untuned = [side.title for side in comparison.methods if not side.axes]
-    tuned = _verdict(at_best, f"With {untuned[0]} untuned, " if untuned else "With each at its best, ")
+    fixed, varied = sorted((comparison.method, comparison.baseline), key=lambda side: bool(side.axes))
+    how = "each at its best" if fixed.axes else f"{varied.title} at its best and {fixed.title} untuned"
+    tuned = _verdict(at_best, f"With {how}, ")
     parts = [gap for gap in comparison.by_setting if gap.verdict != "no verdict"]
     if by_setting_first and any(gap.verdict != "inconclusive" for gap in parts):
         first = f"{method} is {_by_setting(parts, baseline)}."

@@ -156,8 +156,7 @@ def _best(analysis: Analysis) -> Table:
     cells = [best.method.best for best in found]
     intervals = [np.clip(best.held_out.interval(), *metric.limits) for best in found]
     notes = [
-        [f"chosen on {best.method.chosen_on}"] * bool(best.method.axes)
-        + [best.next_try(flag) for flag in best.edges]
+        [f"chosen on {best.method.chosen_on}", *map(best.next_try, best.edges)] if best.method.axes else []
         for best in found
     ]
     columns = [

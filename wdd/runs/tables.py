@@ -125,4 +125,5 @@ def _read_metrics(path: Path, run: str) -> pa.Table:
         table = table.cast(pa.schema(types))
     except pa.ArrowException as error:
         raise InputError(f"{path} is damaged: {error}") from None
+    require({"epoch", "step"} <= set(table.column_names), f"{path} is damaged: it lacks `epoch` or `step`")
     return table.add_column(0, "run", pa.repeat(run, len(table)))

@@ -28,11 +28,11 @@ def axis_label(flag: str) -> str:
 def score_axis(panels: Sequence[Axes], experiment: Experiment, finals: Sequence[float]) -> None:
     """Label a y axis of scores that `panels` share, and magnify it near the best of `finals` if need be."""
     metric, is_magnified = experiment.metric, False
-    if len(finals):
+    if len(finals) and metric.lower_is_better:
         best, good = np.quantile(finals, [0, 0.25], method="lower")
         is_magnified = magnify(panels[0], "y", best, max(2 * metric.scale * experiment.margin, good - best))
     for axes in panels:
-        axes.grid(axis="y")
+        axes.grid(True, axis="y")
         if axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
             axes.set_ylabel(metric_label(metric) + ("\n(uneven scale)" if is_magnified else ""))
 

@@ -75,7 +75,7 @@ def effective_decay(
     axes.yaxis.set_minor_formatter(NullFormatter())
     low, high = np.log10(axes.get_ylim())
     axes.set_ylim(10 ** np.floor(low), 10 ** np.ceil(high))
-    axes.grid(axis="y")
+    axes.grid(True, axis="y")
     is_tuned = any(method.axes for method in experiment.methods)
     where = " where the methods differ most" if widest else " at each method's best setting"
     figure.title(axes, f"Effective decay{where}" if is_tuned else "Effective decay")
