@@ -39,6 +39,7 @@ def host(source: str, device: str, steps: int = 500, rounds: int = 7) -> dict[st
 
     with (
         mock.patch.object(Execution, "on_fit_start", Execution._capture_if_safe),  # on a CPU too
+        mock.patch.object(torch.nn.Parameter, "is_cpu", False),  # the optimizer then takes a GPU's branches
         mock.patch.object(passes, "record", record),
         mock.patch.object(torch.cuda, "Stream", _nothing),
         mock.patch.multiple(torch, _fused_adamw_=_nothing, _foreach_add_=_nothing),

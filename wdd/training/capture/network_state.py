@@ -4,16 +4,19 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from operator import attrgetter, is_, methodcaller
+from operator import attrgetter, call, is_, itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# The tables of hooks, tensors and layers that every module has.
+_TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
 _address = methodcaller("data_ptr")
-_gradient_settings = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+_is_trained = attrgetter("requires_grad")
 
 
 def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
@@ -22,6 +25,10 @@ def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
 
 def global_hooks() -> list[dict[int, Any]]:
     return [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+
+
+def has_gradient_hooks(param: Tensor) -> bool:
+    return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
 
 
 def _tables(network: nn.Module) -> list[dict[str, Any]]:
@@ -34,32 +41,57 @@ def _tables(network: nn.Module) -> list[dict[str, Any]]:
 
 
 class NetworkState:
-    """A network as it is now. A callback may later freeze a layer, set a dropout rate or add a hook."""
+    """A network as it is now. A callback may later freeze a layer, set a dropout rate or add a hook.
+
+    `has_changed` runs at every step, so it never walks the network: it reads the modules' own dicts, which
+    are gathered here once.
+    """
 
     def __init__(self, network: nn.Module) -> None:
-        # `has_changed` runs at every step, so it reads live views and never walks the network.
-        self._views = [table.values() for table in _tables(network) if table]
-        self._hooks = [*global_hooks(), *(hooks for each in network.modules() for hooks in hooks_of(each))]
-        self._params = list(network.parameters())
-        self._values = list(chain.from_iterable(self._views))
-        self._tensors = [value for value in self._values if isinstance(value, Tensor)]
-        self._summary = self._summarise()
-
-    def _summarise(self) -> tuple[Any, ...]:
-        addresses, settings = map(_address, self._tensors), map(_gradient_settings, self._params)
-        return list(addresses), list(settings), sum(map(len, self._hooks))
+        modules, self._params = list(network.modules()), list(network.parameters())
+        self._attributes = [vars(module) for module in modules]
+        # With a second name, a getter gives a tuple even for a module that has nothing but `training`.
+        self._getters = [itemgetter("training", *table.keys() - _TORCHS_OWN) for table in self._attributes]
+        # Tensors and layers must stay the same objects, where a setting need only stay equal.
+        holders = [table for table in _tables(network) if any(map(_is_part, table.values()))]
+        self._views = [table.values() for table in holders]
+        self._parts = list(chain.from_iterable(self._views))
+        self._tensors = [part for part in self._parts if isinstance(part, Tensor)]
+        self._hook_tables = [*global_hooks(), *(hooks for module in modules for hooks in hooks_of(module))]
+        self._hooks_in_use = list(filter(None, self._hook_tables))
+        self._settings, self._summary = self._read_settings(), self._summarise()
+        self._hook_count, self._next_hook_id = self._count_hooks(), RemovableHandle.next_id
 
     def has_changed(self) -> bool:
-        same_values = all(map(is_, chain.from_iterable(self._views), self._values))
-        return not same_values or self._summarise() != self._summary
+        same_parts = all(map(is_, chain.from_iterable(self._views), self._parts))
+        if not same_parts or self._summarise() != self._summary or self._read_settings() != self._settings:
+            return True
+        if self._next_hook_id == RemovableHandle.next_id:  # no hook has been added anywhere in the process
+            return False
+        self._next_hook_id = RemovableHandle.next_id
+        return self._count_hooks() != self._hook_count
 
     def has_changed_beyond_numbers(self) -> bool:
         """A graph can hold a counter still, but not a tensor that is replaced or moved."""
-        now = list(chain.from_iterable(self._views))
-        if len(now) != len(self._values) or self._summarise() != self._summary:
-            return True
-        pairs = zip(now, self._values, strict=True)
-        return any(new is not old and not isinstance(new, int | float) for new, old in pairs)
+        before, now = chain(self._parts, *self._settings), chain(*self._views, *self._read_settings())
+        pairs = zip(now, before, strict=True)
+        replaced = (new is not old and not isinstance(new, int | float) for new, old in pairs)
+        return self._summarise() != self._summary or any(replaced)
+
+    def _read_settings(self) -> list[tuple[Any, ...]]:
+        return list(map(call, self._getters, self._attributes))
+
+    def _summarise(self) -> list[list[int]]:
+        """Where each tensor is, which are trained, and how many attributes, parts and hooks there are."""
+        sizes = map(len, chain(self._attributes, self._views, self._hooks_in_use))
+        return [list(map(_address, self._tensors)), list(map(_is_trained, self._params)), list(sizes)]
+
+    def _count_hooks(self) -> int:
+        return sum(map(len, self._hook_tables)) + sum(map(has_gradient_hooks, self._params))
+
+
+def _is_part(value: Any) -> bool:
+    return isinstance(value, Tensor | nn.Module)
 
 
 class Rewind:

@@ -46,7 +46,7 @@ class _Recording(NamedTuple):
     inputs: Tensor
     targets: Tensor
     results: list[Tensor]
-    trained: list[Tensor]
+    gradients: list[tuple[Tensor, Tensor]]  # each parameter that is trained, and where its gradient is
 
 
 class CapturedPasses(Passes):
@@ -80,7 +80,7 @@ class CapturedPasses(Passes):
         self._stream = torch.cuda.Stream()
         self._gradients = GradientMemory(network.parameters())
         self._is_adding_up = False
-        self._trained: list[Tensor] = []
+        self._latest: list[tuple[Tensor, Tensor]] = []
         self._share = 1.0
         self._share_on_device = next(network.parameters()).new_ones((), dtype=torch.float64)
 
@@ -92,7 +92,7 @@ class CapturedPasses(Passes):
             self._gradients.clear()
         if not (recording := self._replay(inputs, targets, training=True)):
             return super().train(inputs, targets, share)
-        self._trained = recording.trained
+        self._latest = recording.gradients
         return recording.results[0], recording.results[1]
 
     def backward(self, loss: Tensor) -> None:
@@ -100,9 +100,8 @@ class CapturedPasses(Passes):
         if self.is_eager:
             super().backward(loss if ranks == 1 else loss / ranks)
         else:
-            views = self._gradients.views
-            for param in self._trained:
-                param.grad = views[param]
+            for param, gradient in self._latest:
+                param.grad = gradient
         if ranks > 1 and self.ends_step:
             if self.is_eager:
                 self._gradients.take_in_eager_gradients()
@@ -172,7 +171,8 @@ class CapturedPasses(Passes):
             work, overwritten = (forward_and_backward, self._gradients.blocks) if training else (forward, [])
             beside = next((each.graph for each in self._recordings.values()), None)
             graph, results = record(work, self._network, [inputs, *overwritten], self._stream, beside)
-        return _Recording(graph, NetworkState(self._network), inputs, targets, results, trained)
+        views = [(param, self._gradients.views[param]) for param in trained]
+        return _Recording(graph, NetworkState(self._network), inputs, targets, results, views)
 
     def _gradients_of(self, loss: Tensor) -> list[Tensor | None]:
         """For each of the network's parameters, the gradient that Lightning and DDP would give it."""

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from wdd.training.capture.network_state import global_hooks, hooks_of
+from wdd.training.capture.network_state import global_hooks, has_gradient_hooks, hooks_of
 
 _KNOWN_CODE = (
     *("torch.nn.", "torch._C.", "torch.optim.", "torchvision.models.", "torchvision.ops."),
@@ -24,7 +24,7 @@ def obstacle(network: nn.Module, *, asked: bool) -> str | None:
     """Why the network is not to be captured, if so. `asked` is the user's word that its calls are alike."""
     if any(isinstance(module, nn.SyncBatchNorm) for module in network.modules()):
         return "SyncBatchNorm talks to the other ranks inside the step"
-    if any(param._backward_hooks or param._post_accumulate_grad_hooks for param in network.parameters()):
+    if any(map(has_gradient_hooks, network.parameters())):
         return "a parameter has gradient hooks"
     if asked:
         return None
