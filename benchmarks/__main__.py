@@ -9,18 +9,21 @@ import torch
 from benchmarks.figures import machine
 from wdd.training.process import tuned_process
 
-# Each is a function of the data's source and the device. It is imported only if it is asked for.
+# Each is a function of the data's source and the device. It returns its figures or, if they are slow to
+# come, yields each with its name. It is imported only if it is asked for.
 PARTS = {
     "epoch": "training:epoch",
+    "cifar_stem": "training:cifar_stem",
+    "transformers": "training:transformers",
+    "sweep": "sweeps:sweep",
+    "optimizers": "optimizers:optimizers",
+    "scaling": "scaling:scaling",
+    "plain": "training:plain",
     "rules": "training:rules",
     "shapes": "training:shapes",
-    "bfloat16": "training:bfloat16",
-    "text": "training:text",
     "host": "host:host",
-    "optimizers": "optimizers:optimizers",
     "monitors": "monitors:monitors",
     "startup": "commands:startup",
-    "studies": "commands:studies",
 }
 
 
@@ -37,8 +40,9 @@ def main() -> None:
         parser.error(f"no such part: {', '.join(unknown)}")
     print(json.dumps({"machine": machine(options.device)}), flush=True)
     for part in options.parts or PARTS:
-        measure = resolve_name(f"benchmarks.{PARTS[part]}")
-        print(json.dumps({part: measure(options.data, options.device)}), flush=True)
+        figures = resolve_name(f"benchmarks.{PARTS[part]}")(options.data, options.device)
+        for name, figure in figures.items() if isinstance(figures, dict) else figures:
+            print(json.dumps({f"{part}/{name}": figure}), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,12 +2,15 @@
 
 import platform
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+
+# Figures with their names, each given as soon as it is measured.
+Figures = Iterator[tuple[str, Any]]
 
 
 def spread(values: Iterable[float]) -> dict[str, float]:

@@ -3,13 +3,12 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 import wdd
-from benchmarks.figures import ratio, spread
+from benchmarks.figures import Figures, ratio, spread
 
 # A block of a transformer of this width has 12·width² weights.
 MODELS = {"small": (64, 2, 200), "100M": (768, 14, 2)}
@@ -58,14 +57,12 @@ def _seconds_a_step(optimizer: Optimizer, steps: int, device: str) -> float:
     return (time.perf_counter() - began) / steps
 
 
-def optimizers(source: str, device: str) -> dict[str, Any]:
+def optimizers(source: str, device: str) -> Figures:
     """wdd's time over torch's, so lower is better. d is 1e-4, large enough to be applied at every step."""
-    results = {}
     for size, (width, blocks, steps) in MODELS.items():
         params = _parameters(width, blocks, device)
         for name, makers in PAIRS.items():
             pair = [make(params, lr=1e-3, weight_decay=0.1) for make in makers]
             rounds = [[_seconds_a_step(each, steps, device) for each in pair] for _ in range(1 + ROUNDS)]
             ours, theirs = map(list, zip(*rounds[1:], strict=True))
-            results[f"{size}/{name}"] = {"time_over_torch": ratio(ours, theirs), "seconds": spread(ours)}
-    return results
+            yield f"{size}/{name}", {"time_over_torch": ratio(ours, theirs), "seconds": spread(ours)}

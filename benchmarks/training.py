@@ -6,7 +6,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,7 +17,7 @@ from torch import nn
 
 import wdd
 from benchmarks.baselines import Plain, Tuned, TunedText
-from benchmarks.figures import ratio, spread
+from benchmarks.figures import Figures, ratio, spread
 from benchmarks.fitting import fit_quietly
 from wdd.data import ImageSettings, Place, TextSettings, load_images, load_text
 from wdd.decay.rules import RULES
@@ -31,19 +31,21 @@ TUNED = {
 }
 FLOAT32 = ("tuned_eager", "tuned_compiled")
 BFLOAT16 = {"trainer.precision": "bf16-mixed"}
+CIFAR_STEM = {"model.network_args.stem": "cifar", "data.batch_size": 128}
+_VIT = {"image_size": 32, "patch_size": 4, "num_layers": 4, "num_heads": 4, "hidden_dim": 192, "mlp_dim": 768}
+SMALL_VIT = {"model.network": "torchvision.models.VisionTransformer", "data.batch_size": 128} | {
+    f"model.network_args.{name}": value for name, value in _VIT.items()
+}
 
 
 @dataclass(frozen=True)
 class Case:
-    """`steps` cuts an epoch to that many batches, and its test pass to a fifth as many, as in CIFAR-10.
-
-    For `text`, an epoch is the `steps` between two evaluations.
-    """
+    """`steps` cuts an epoch to that many batches. For `text`, they are the steps between two evaluations."""
 
     flags: dict[str, Any] = field(default_factory=dict)
     baselines: tuple[str, ...] = FLOAT32
     steps: int | None = None
-    rounds: int = 5
+    rounds: int = 3
     denormals: bool = False
     text: bool = False
 
@@ -56,7 +58,7 @@ class TakeTurns(lightning.Callback):
     seconds: ClassVar[dict[str, list[float]]]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        build = _text_loop if self.case.text else _image_loop
+        build = _text_loop if self.case.text else image_loop
         self._loops = {name: build(name, self.flags, pl_module.device) for name in self.case.baselines}
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -83,7 +85,7 @@ def _section(flags: dict[str, Any], prefix: str) -> dict[str, Any]:
     return {flag.removeprefix(prefix): value for flag, value in flags.items() if flag.startswith(prefix)}
 
 
-def _image_loop(name: str, flags: dict[str, Any], device: torch.device) -> Plain | Tuned:
+def image_loop(name: str, flags: dict[str, Any], device: torch.device) -> Plain | Tuned:
     data = load_images(ImageSettings(**_section(flags, "data.")))
     train, test = ((split.images.expand(-1, -1, -1, 3), split.labels) for split in (data.train, data.test))
     arguments = (
@@ -126,6 +128,12 @@ def _age(optimizer: torch.optim.Optimizer) -> None:
                 tensor.copy_(denormal)[:, :, 1, 1] = centre
 
 
+def short_epoch(steps: int, batch_size: int) -> dict[str, int]:
+    """The flags for an epoch of this many batches, and a test pass of a fifth as many, as in CIFAR-10."""
+    images = steps * batch_size
+    return {"data.batch_size": batch_size, "data.train_size": images, "data.test_size": images // 5}
+
+
 def time_case(case: Case, source: str, device: str) -> dict[str, Any]:
     """Seconds an epoch, and how many times as fast as each baseline wdd is."""
     # The first epochs compile, record graphs and grow the heap, and wdd's first one saves a checkpoint.
@@ -142,81 +150,69 @@ def time_case(case: Case, source: str, device: str) -> dict[str, Any]:
     else:
         flags["trainer.max_epochs"] = epochs
     if case.steps and not case.text:
-        images = case.steps * case.flags.get("data.batch_size", 512)
-        flags |= {"data.train_size": images, "data.test_size": images // 5}
+        flags |= short_epoch(case.steps, case.flags.get("data.batch_size", 512))
     flags |= case.flags | {"trainer.callbacks": f"{__name__}.TakeTurns"}
     TakeTurns.case, TakeTurns.seconds = case, {name: [] for name in ("wdd", *case.baselines)}
     TakeTurns.flags = flags
     torch.compiler.reset()
     fit_quietly(flags, "gpt.yaml" if case.text else "adamw.yaml")
     seconds = {name: values[warm_up:] for name, values in TakeTurns.seconds.items()}
-    rivals = {name: seconds[name] for name in case.baselines if name not in TUNED}
-    rivals["tuned"] = min((seconds[name] for name in case.baselines if name in TUNED), key=statistics.median)
     return {
-        "times_as_fast_as": {name: ratio(values, seconds["wdd"]) for name, values in rivals.items()},
+        "fastest_baseline": min(case.baselines, key=lambda name: statistics.median(seconds[name])),
+        "times_as_fast_as": {name: ratio(seconds[name], seconds["wdd"]) for name in case.baselines},
         "seconds": {name: spread(values) for name, values in seconds.items()},
     }
 
 
-def epoch(source: str, device: str) -> dict[str, Any]:
-    """The paper's epoch: 98 steps and a test pass."""
-    return time_case(Case(baselines=(*FLOAT32, "plain")), source, device)
+def _in_both_precisions(case: Case) -> dict[str, Case]:
+    """float32 is held against float32, and `bf16-mixed` against the fastest loop in either precision."""
+    return {"float32": case, "bfloat16": replace(case, flags=case.flags | BFLOAT16, baselines=tuple(TUNED))}
 
 
-def rules(source: str, device: str) -> dict[str, Any]:
+def epoch(source: str, device: str) -> Figures:
+    """The paper's epoch, 98 steps and a test pass, against the tuned loop that wins on short epochs."""
+    for name, case in _in_both_precisions(Case(steps=5)).items():
+        short = time_case(case, source, device)
+        yield f"{name}/short", short
+        yield name, time_case(Case(case.flags, (short["fastest_baseline"],)), source, device)
+
+
+def cifar_stem(source: str, device: str) -> Figures:
+    yield "bfloat16", time_case(Case(CIFAR_STEM | BFLOAT16, tuple(TUNED), steps=5), source, device)
+
+
+def transformers(source: str, device: str) -> Figures:
+    """`gpt.yaml` trains on random characters of Shakespeare's 65 kinds, with its share of held-out tokens."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "text.txt")
+        path.write_bytes(bytes(random.Random(0).choices(range(32, 97), k=10**6)))
+        for name, case in _in_both_precisions(Case({"data.test_size": 22_300}, steps=100, text=True)).items():
+            yield f"gpt/{name}", time_case(case, str(path), device)
+    yield "small_vit/float32", time_case(Case(SMALL_VIT, steps=5), source, device)
+
+
+def plain(source: str, device: str) -> Figures:
+    """The paper's epoch against the authors' loop."""
+    yield "float32", time_case(Case(baselines=("plain",)), source, device)
+
+
+def rules(source: str, device: str) -> Figures:
     """Each rule on a tenth of the paper's epoch, and L2 late in training."""
     cases = {name: {"optimizer.decay": name, "optimizer.weight_decay": 1e-5} for name in RULES}
-    return {
-        name: time_case(
-            Case(flags, ("tuned_eager",), steps=10, rounds=3, denormals=name == "l2_late"), source, device
-        )
-        for name, flags in (cases | {"l2_late": cases["l2"]}).items()
-    }
+    for name, flags in (cases | {"l2_late": cases["l2"]}).items():
+        case = Case(flags, ("tuned_eager",), steps=10, denormals=name == "l2_late")
+        yield name, time_case(case, source, device)
 
 
-def shapes(source: str, device: str) -> dict[str, Any]:
-    """Work that is not the paper's."""
-    vit = {"image_size": 32, "patch_size": 4, "num_layers": 4, "num_heads": 4}
-    widths = {"hidden_dim": 192, "mlp_dim": 768}
+def shapes(source: str, device: str) -> Figures:
+    """Other ResNets, images and batches, in float32."""
     cases = {
-        "cifar_stem": ({"model.network_args.stem": "cifar", "data.batch_size": 128}, 5),
+        "cifar_stem": (CIFAR_STEM, 5),
         "28_pixels": ({"data.image_size": 28}, 5),
         "64_pixels": ({"data.image_size": 64, "data.batch_size": 128}, 5),
         "batch_128": ({"data.batch_size": 128}, 15),
         "batch_2048": ({"data.batch_size": 2048}, 2),
         "resnet34": ({"model.network": "torchvision.models.resnet34", "data.batch_size": 256}, 5),
-        "small_vit": (
-            {"model.network": "torchvision.models.VisionTransformer", "data.batch_size": 128}
-            | {f"model.network_args.{name}": value for name, value in (vit | widths).items()},
-            5,
-        ),
     }
-    return {
-        name: time_case(Case(flags, steps=steps, rounds=3), source, device)
-        for name, (flags, steps) in cases.items()
-    }
-
-
-def bfloat16(source: str, device: str) -> dict[str, Any]:
-    """`bf16-mixed` on short epochs, against the fastest stock loop in either precision."""
-    cases = {
-        "paper": ({}, 10),
-        "cifar_stem": ({"model.network_args.stem": "cifar", "data.batch_size": 128}, 5),
-    }
-    return {
-        name: time_case(Case(flags | BFLOAT16, tuple(TUNED), steps, rounds=3), source, device)
-        for name, (flags, steps) in cases.items()
-    }
-
-
-def text(source: str, device: str) -> dict[str, Any]:
-    """`gpt.yaml` on random characters of Shakespeare's 65 kinds, with its share of held-out tokens a step."""
-    steps, scored = 100, {"data.test_size": 22_300}
-    cases = {"float32": (scored, FLOAT32), "bfloat16": (scored | BFLOAT16, tuple(TUNED))}
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "text.txt")
-        path.write_bytes(bytes(random.Random(0).choices(range(32, 97), k=10**6)))
-        return {
-            name: time_case(Case(flags, baselines, steps, rounds=3, text=True), str(path), device)
-            for name, (flags, baselines) in cases.items()
-        }
+    for name, (flags, steps) in cases.items():
+        yield name, time_case(Case(flags, steps=steps), source, device)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("workplace")
 
 def test_wdd_and_each_baseline_get_the_same_rounds():
     case = Case({"data.batch_size": 25}, ("tuned_eager", "plain"), steps=2, rounds=1, denormals=True)
-    assert time_case(case, "digits", "cpu")["times_as_fast_as"].keys() == {"tuned", "plain"}
+    assert time_case(case, "digits", "cpu")["times_as_fast_as"].keys() == {"tuned_eager", "plain"}
     assert [len(epochs) for epochs in TakeTurns.seconds.values()] == [2, 2, 2]
 
 
