@@ -130,10 +130,9 @@ def line_plots(
 ) -> "list[Figure]":
     """The paper's Figures 1a, 1b and 2, for each experiment that has the runs for them."""
     from wdd.report.figures import draw_curves
-    from wdd.report.figures.curves import Curves
 
-    analyses, curves = _analyse(runs, metric=metric, labels=labels or {}), Curves(runs)
-    return [drawn.picture for analysis in analyses for drawn in draw_curves(analysis, curves, width)]
+    analyses = _analyse(runs, metric=metric, labels=labels or {})
+    return [drawn.picture for analysis in analyses for drawn in draw_curves(analysis, runs, width)]
 
 
 def _analyse(runs: "Runs", **question: Any) -> "list[Analysis]":

@@ -13,7 +13,6 @@ from wdd.errors import require
 from wdd.report.analysis import Analysis
 from wdd.report.figures import draw_answer, draw_curves, draw_heatmaps
 from wdd.report.figures.canvas import FORMATS
-from wdd.report.figures.curves import Curves
 from wdd.report.frames import FRAMES, frame
 from wdd.report.latex import latex
 from wdd.report.page import Exhibit, Section, render_page
@@ -29,13 +28,12 @@ def write_report(
     runs: Runs, analyses: list[Analysis], out: Path, most_drawn: int, width: float | None
 ) -> None:
     """Write the report into `out`, with figures for the first `most_drawn` experiments."""
-    curves = Curves(runs)
     sections = [Section(analysis, list(tables(analysis))) for analysis in analyses]
     files: dict[str, bytes] = {}
     for section, stem in zip(sections[:most_drawn], _stems(analyses), strict=False):
         for name, caption, picture in (
             *draw_answer(section.analysis, width),
-            *draw_curves(section.analysis, curves, width),
+            *draw_curves(section.analysis, runs, width),
             *draw_heatmaps(section.analysis, width, interpolate=True),
             *draw_heatmaps(section.analysis, width, interpolate=False),
         ):

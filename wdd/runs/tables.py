@@ -45,8 +45,12 @@ class Runs:
 
         A run counted in steps has a row for each time that it was scored.
         """
-        tables = [_read_metrics(RunFolder(self.root / run).metrics, run) for run in self.summary["run"]]
+        tables = [self.metrics_of(run) for run in self.summary["run"]]
         return pa.concat_tables(tables, promote_options="default").to_pandas()
+
+    def metrics_of(self, run: str) -> pa.Table:
+        """One run's rows of `epochs`, without reading the others'."""
+        return _read_metrics(RunFolder(self.root / run).metrics, run)
 
     @cached_property
     def last_logged(self) -> dict[str, dict[str, float]]:

@@ -9,12 +9,13 @@ from wdd.errors import require
 from wdd.report.analysis import Analysis
 from wdd.report.figures.answer import answer_figure
 from wdd.report.figures.canvas import Picture, style
-from wdd.report.figures.curves import Curves, effective_decay, score_curves
+from wdd.report.figures.curves import effective_decay, score_curves
 from wdd.report.figures.scores import score_by_setting
 from wdd.report.figures.surfaces import heatmap
 from wdd.report.grid import Experiment
 from wdd.report.sorting import group
 from wdd.report.wording import file_name
+from wdd.runs.tables import Runs
 
 _MOST_METHODS = 12
 _WIDTHS = (3, 30)
@@ -46,14 +47,14 @@ def draw_answer(analysis: Analysis, width: float | None) -> list[Drawn]:
     return [Drawn("answer", _CAPTIONS["answer"] + omission, picture)] if picture else []
 
 
-def draw_curves(analysis: Analysis, curves: Curves, width: float | None) -> list[Drawn]:
+def draw_curves(analysis: Analysis, runs: Runs, width: float | None) -> list[Drawn]:
     """Those of Figures 1a, 1b and 2 that the experiment has runs for."""
     experiment, omission = _legible(analysis, width)
     with mpl.rc_context(style(width)):
         pictures = {
-            "figure1a": effective_decay(experiment, analysis.leads, curves, width),
+            "figure1a": effective_decay(experiment, analysis.leads, runs, width),
             "figure1b": score_by_setting(experiment, width),
-            "figure2": score_curves(experiment, curves, width),
+            "figure2": score_curves(experiment, runs, width),
         }
     return [Drawn(name, _CAPTIONS[name] + omission, picture) for name, picture in pictures.items() if picture]
 

@@ -1,8 +1,5 @@
 """Logged values over the course of training: the paper's Figures 1a and 2."""
 
-from dataclasses import dataclass
-from functools import cached_property
-
 import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
@@ -23,28 +20,19 @@ from wdd.runs.tables import Runs
 _MOST_PANELS = 12
 
 
-@dataclass(frozen=True)
-class Curves:
-    """What runs logged as they trained."""
-
-    runs: Runs
-
-    @cached_property
-    def _rows(self) -> dict:
-        return self.runs.epochs.groupby("run").indices
-
-    def of(self, cell: Cell, tag: str, clock: str) -> pd.DataFrame:
-        """A column for each of the cell's runs, by `clock`: "epoch" or "step", counted from 1."""
-        epochs = self.runs.epochs
-        columns = {}
-        for run in cell.runs.values() if tag in epochs else ():
-            rows = self._rows.get(run.folder, [])
-            columns[run.folder] = pd.Series(epochs[tag].to_numpy()[rows], epochs[clock].to_numpy()[rows] + 1)
-        return pd.DataFrame(columns, dtype=float).replace([np.inf, -np.inf], np.nan)
+def _logged(runs: Runs, cell: Cell, tag: str, clock: str) -> pd.DataFrame:
+    """A column for each of the cell's runs that logged `tag`, by `clock`: "epoch" or "step", from 1."""
+    tables = {run.folder: runs.metrics_of(run.folder) for run in cell.runs.values()}
+    columns = {
+        folder: pd.Series(table[tag].to_numpy(), table[clock].to_numpy() + 1)
+        for folder, table in tables.items()
+        if tag in table.column_names
+    }
+    return pd.DataFrame(columns, dtype=float).replace([np.inf, -np.inf], np.nan)
 
 
 def effective_decay(
-    experiment: Experiment, leads: list[Comparison], curves: Curves, width: float | None
+    experiment: Experiment, leads: list[Comparison], runs: Runs, width: float | None
 ) -> Picture | None:
     """Figure 1a: the logged effective factor, at the setting where the methods differ most."""
     figure = Picture.of_panels(1, (4.6, 2.9), 1, width)
@@ -59,7 +47,7 @@ def effective_decay(
                 own for own, other in matched_cells(method, widest.method) if other is widest.cells[0]
             ] + cells
         for cell in cells:
-            factors = curves.of(cell, "decay/effective", experiment.clock).mean(axis=1)
+            factors = _logged(runs, cell, "decay/effective", experiment.clock).mean(axis=1)
             if len(factors := factors[factors > 0]):
                 shown = {flag: v for flag, v in cell.point.items() if flag in (*method.axes, WEIGHT_DECAY)}
                 entries[plain(method.title, describe(shown))] = _line(axes, factors, index)
@@ -70,11 +58,12 @@ def effective_decay(
             )
     if not axes.lines:
         return None
-    axes.set(xlabel=experiment.clock, ylabel="effective decay factor, d / lr", yscale="log")
+    low, high = np.log10(axes.dataLim.intervaly)
+    axes.set_ylim(10 ** np.floor(low - 0.05), 10 ** np.ceil(high + 0.05))  # whole decades, which have labels
+    axes.set_yscale("log")
+    axes.set(xlabel=experiment.clock, ylabel="effective decay factor, d / lr")
     axes.yaxis.set_major_formatter(lambda value, _: number(value))
     axes.yaxis.set_minor_formatter(NullFormatter())
-    low, high = np.log10(axes.get_ylim())
-    axes.set_ylim(10 ** np.floor(low), 10 ** np.ceil(high))
     axes.grid(True, axis="y")
     is_tuned = any(method.axes for method in experiment.methods)
     where = " where the methods differ most" if widest else " at each method's best setting"
@@ -83,7 +72,7 @@ def effective_decay(
     return figure
 
 
-def score_curves(experiment: Experiment, curves: Curves, width: float | None) -> Picture | None:
+def score_curves(experiment: Experiment, runs: Runs, width: float | None) -> Picture | None:
     """Figure 2: the metric during training, with a panel for each value of the main axis."""
     flag, metric = main_axis(experiment), experiment.metric
     rows = [line_of(method, flag) for method in experiment.methods]
@@ -102,7 +91,7 @@ def score_curves(experiment: Experiment, curves: Curves, width: float | None) ->
             if rank < len(row) or len(row) == 1
         }
         for index, cell in cells.items():
-            scores = metric.scale * curves.of(cell, metric.tag, experiment.clock)
+            scores = metric.scale * _logged(runs, cell, metric.tag, experiment.clock)
             finals += _band(axes, scores.dropna(), cell, index)
         figure.title(
             axes, _panel_title({experiment.methods[index]: cell for index, cell in cells.items()}, flag), 0.5
