@@ -2,6 +2,7 @@
 
 import inspect
 import random
+from functools import partial
 
 import numpy as np
 import optimi
@@ -31,6 +32,10 @@ def _builder(kind, **options):
         return lambda params: kind(torch.optim.AdamW(params, lr=LR, weight_decay=WEIGHT_DECAY))
     if "Muon" in kind.__name__ and "adamw_lr" in accepted:
         return lambda params: kind([{"params": params, "use_muon": True}], **options)
+    if "num_iterations" in accepted:
+        options["num_iterations"] = STEPS
+    if "base_optimizer" in accepted:
+        options["base_optimizer"] = torch.optim.AdamW
     return lambda params: kind(params, **options)
 
 
@@ -60,16 +65,22 @@ def train(build, start, attach=lambda optimizer: None):
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             if peak:
                 group["lr"] = peak * (1 - 0.9 * step / STEPS)
-        weight.grad = gradient.to(start.dtype, copy=True)
-        optimizer.step()
+        backward = partial(_backward, weight, gradient)
+        backward()
+        optimizer.step(backward)
         path.append(weight.detach().clone())
     return torch.stack(path)
 
 
+def _backward(weight, gradient):
+    weight.grad = gradient.clone()
+    return torch.ones(())
+
+
 def truth(build, start, path):
-    """The share of a change in `start` that is left after each step, or None if the weights differ in it."""
-    change = torch.randn(start.shape, generator=torch.Generator().manual_seed(2)).to(start.dtype) / 4
+    """The share of a change in `start` that is left after each step, and whether all weights have that one."""
+    change = torch.randn(start.shape, generator=torch.Generator().manual_seed(2)) / 4
     left = (train(build, start + change) - path).double()
     shares = (left * change).sum((1, 2)) / change.square().sum()
-    uneven = (left - shares[:, None, None] * change).abs().max()
-    return shares.tolist() if uneven < 2e-6 + 0.01 * (1 - shares).abs().max() else None
+    unevenness = (left - shares[:, None, None] * change).abs().max()
+    return shares.tolist(), bool(unevenness < 2e-6 + 0.01 * (1 - shares).abs().max())

@@ -31,7 +31,17 @@ class _Label(NamedTuple):
 class DecayMeter(Meter):
     """The learning rate and the weight decay that each step really applies, and what is wrong with it."""
 
+    def __init__(self, prefix: str = "") -> None:
+        self._unread: dict[int, StepRecord] = {}  # each optimizer's latest step, if `latest` lacks it
+        super().__init__(prefix)
+
+    @property
+    def latest(self) -> dict[str, float]:
+        self._catch_up()
+        return self._latest
+
     def attach(self, optimizers: list[Optimizer], model: nn.Module | None) -> None:
+        self._catch_up()
         super().attach(optimizers, model)
         self._labels: dict[GroupKey, _Label] = {}
         self._loses: dict[tuple[Optimizer, torch.dtype], bool] = {}
@@ -89,13 +99,24 @@ class DecayMeter(Meter):
     def receive(self, record: StepRecord) -> Values:
         if (record.optimizer, len(record.decays) - 1) not in self._labels:  # a group has been added
             self._label(record.optimizer)
+        for index, decay in enumerate(record.decays):
+            if decay.active:
+                key = record.optimizer, index
+                self.findings += findings.after_step(self._tally(key), decay, self._labels[key].subject)
+        self._unread[record.optimizer] = record
+        return self._tags(self._unread.pop(record.optimizer)) if record.due else {}
+
+    def _catch_up(self) -> None:
+        """The tags of a step that is not logged are worked out only if somebody asks for them."""
+        while self._unread:
+            self.publish(self._tags(self._unread.popitem()[1]))
+
+    def _tags(self, record: StepRecord) -> Values:
         values: Values = {}
         main, changes = self._main_group(), record.tensors.get(self, {})
         for index, decay in enumerate(record.decays):
             key = record.optimizer, index
             tally, label = self._tally(key), self._labels[key]
-            if decay.active:
-                self.findings += findings.after_step(tally, decay, label.subject)
             own = _values(decay, tally, record.steps_per_epoch)
             if record.due or own["decay/per_step"] is None:
                 shrink = decay.share_lost if index in changes and own["decay/per_step"] else None
@@ -109,6 +130,7 @@ class DecayMeter(Meter):
         return values
 
     def end(self) -> None:
+        self._catch_up()
         main = self._main_group()
         for key, label in self._labels.items():
             self.findings += findings.at_end(self._tally(key), label.subject, is_main=key == main)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -66,7 +67,7 @@ def after_step(tally: Tally, decay: Decay, subject: Subject) -> Iterator[Finding
     tally.was_decayed |= bool(step.weight_decay)
     if step.lr >= tally.highest_lr:
         tally.highest_lr, tally.at_highest_lr = step.lr, (effective, step.weight_decay)
-    if effective is not None and step.lr > 0:
+    elif effective and step.lr > 0 and effective > EXPLOSION * (tally.at_highest_lr[0] or math.inf):
         yield from _explosion(tally, decay, effective, subject)
     if shrink is None:
         tally.kept = None
@@ -78,9 +79,14 @@ def after_step(tally: Tally, decay: Decay, subject: Subject) -> Iterator[Finding
     has_peaked = is_warm and shrink <= tally.strongest[0]
     if shrink > tally.strongest[0]:
         tally.strongest = shrink, step.lr, step.weight_decay
-    yield from _wrong_way(tally, decay, shrink, subject)
-    yield from _erasure(tally, shrink, subject)
+    if shrink <= 0:
+        yield from _wrong_way(tally, decay, shrink, subject)
+        return
+    if tally.removed > -math.log(ERASED):
+        yield from _erasure(shrink, subject)
     for dtype in subject.dtypes:
+        if shrink >= resolution(dtype):
+            continue
         # Every warm-up and annealing passes under float32's resolution, and loses next to nothing there.
         if dtype.itemsize <= 2:
             yield from _rounding(tally, dtype, (shrink, step.lr, step.weight_decay), subject)
@@ -104,6 +110,7 @@ def at_end(tally: Tally, subject: Subject, is_main: bool) -> Iterator[Finding]:
         )
 
 
+@cache
 def resolution(dtype: torch.dtype) -> float:
     """The d under which multiplying by 1 − d can leave a weight of this type as it was."""
     return torch.finfo(dtype).eps / 2
@@ -120,7 +127,7 @@ def rounding_message(subject: Subject, dtype: torch.dtype, shrink: float) -> str
 
 def _explosion(tally: Tally, decay: Decay, effective: float, subject: Subject) -> Iterator[Finding]:
     start, start_decay = tally.at_highest_lr
-    if not (start and start_decay and round(effective / start, 6) > EXPLOSION):
+    if not (start and start_decay):
         return
     # A rise that comes from a higher λ is deliberate.
     if round(effective / start / max(1, decay.step.weight_decay / start_decay), 6) <= EXPLOSION:
@@ -173,8 +180,8 @@ def _wrong_way(tally: Tally, decay: Decay, shrink: float, subject: Subject) -> I
         )
 
 
-def _erasure(tally: Tally, shrink: float, subject: Subject) -> Iterator[Finding]:
-    if round(shrink * ERASING_TIMESCALE, 6) >= 1 and tally.removed > -math.log(ERASED):
+def _erasure(shrink: float, subject: Subject) -> Iterator[Finding]:
+    if round(shrink * ERASING_TIMESCALE, 6) >= 1:
         yield (
             "too_strong",
             f"Weight decay{subject.where} is strong enough to erase the weights: each step removes "

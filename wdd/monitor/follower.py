@@ -75,7 +75,7 @@ class Follower:
             self.finish(None, skipped_too=False)
             self._open = None
         # torch's distributed checkpoints take a step at lr 0 only to create the optimizer's state.
-        if not any(self._rates()[::2]) and called_from("torch.distributed.checkpoint"):
+        if self._is_first and not any(self._rates()[::2]) and called_from("torch.distributed.checkpoint"):
             return
         step = self._open or self._begin()
         step.is_entered = True

@@ -48,21 +48,25 @@ class Meter:
     """Its state changes only in `receive`, so that any checkpoint holds whole steps.
 
     Attributes:
-        latest: The latest value of each tag.
         findings: What it has found and the tracker has not yet reported.
     """
 
     def __init__(self, prefix: str = "") -> None:
         self.prefix = prefix + "/" if prefix[-1:].isalnum() else prefix
         self.findings: list[Finding] = []
-        self.attach([], None)
         self.reset()
+        self.attach([], None)
 
     def attach(self, optimizers: list[Optimizer], model: nn.Module | None) -> None:
         self._optimizers, self._model = optimizers, model
 
+    @property
+    def latest(self) -> dict[str, float]:
+        """The latest value of each tag."""
+        return self._latest
+
     def reset(self) -> None:
-        self.latest: dict[str, float] = {}
+        self._latest: dict[str, float] = {}
         self._state = self._fresh_state()
 
     def state_dict(self) -> dict[str, Any]:
@@ -70,15 +74,15 @@ class Meter:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state = copy.deepcopy(state)
-        self.latest = self._state.pop("latest")
+        self._latest = self._state.pop("latest")
 
     def publish(self, values: Values) -> dict[str, float]:
         """Update `latest`, and return the tags to log."""
         present = {self.prefix + tag: value for tag, value in values.items() if value is not None}
         for tag, value in values.items():
             if value is None:
-                self.latest.pop(self.prefix + tag, None)
-        self.latest.update(present)
+                self._latest.pop(self.prefix + tag, None)
+        self._latest.update(present)
         return present
 
     def _fresh_state(self) -> dict[str, Any]:
@@ -86,7 +90,7 @@ class Meter:
         raise NotImplementedError
 
     def receive(self, record: StepRecord) -> Values:
-        """Account for a finished step."""
+        """Account for a finished step, and return its values if it is due."""
         raise NotImplementedError
 
     def begin(self, is_late: bool) -> None:

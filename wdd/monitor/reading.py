@@ -12,7 +12,7 @@ from wdd.decay.rules import PowerRule, Rule, Step, as_rule
 from wdd.monitor.probe import FittedRule, Probed, none_if_it_raises, probe, undoes_outside_shrink
 from wdd.monitor.shadow import Shadow, first_shrink
 from wdd.monitor.twin import Settings, silenced
-from wdd.monitor.wrappers import is_torchs, is_wdds, largest_weight, stepper_of, wrapped_by
+from wdd.monitor.wrappers import is_torchs, is_wdds, largest_weight, stepper_of
 from wdd.optim import SGD
 from wdd.optim.options import Group
 
@@ -65,7 +65,7 @@ class Decay(NamedTuple):
     @property
     def share_lost(self) -> float | None:
         """The share of its size that every weight lost, where there is one such share."""
-        shrink = self.l2_share if self.per_step is None else self.per_step
+        shrink = self.l2_share if self.rule and self.rule.in_gradient else self._evaluate("per_step")
         return None if shrink and (self.cautious or self.anchored) else shrink
 
     def _evaluate(self, quantity: str) -> float | None:
@@ -133,6 +133,8 @@ class DecayReader:
 
     def settle(self, prepared: list[Prepared], decays: list[Decay]) -> list[Decay]:
         """Step the shadows, and correct the predictions by them and by what the real weights have refuted."""
+        if not (self.refuted or self._known):
+            return decays
         settled, has_changed = list(decays), False
         for index, (each, decay) in enumerate(zip(prepared, decays, strict=True)):
             if index in self.refuted:
@@ -241,7 +243,7 @@ class DecayReader:
         rule = as_rule(group["decay"])
         if rule.in_gradient:
             return PowerRule(1, 1) if isinstance(stepper, SGD) and not group["momentum"] else rule
-        inner = wrapped_by(stepper)
+        inner = vars(stepper).get("optimizer")  # that of `Decayed`
         if inner is None or is_torchs(inner) or not (group["params"] and group["weight_decay"]):
             return rule
         if inner not in self._undoing:
@@ -267,7 +269,10 @@ class DecayReader:
 
 def rates(group: Group) -> tuple[float, float]:
     """The group's lr and λ, with 0 for one that it lacks."""
-    return _number(group.get("lr")), _number(group.get("weight_decay"))
+    lr, weight_decay = group.get("lr"), group.get("weight_decay")
+    if type(lr) is float is type(weight_decay):  # the usual case, and this runs several times a step
+        return lr, weight_decay
+    return _number(lr), _number(weight_decay)
 
 
 def _rule_of(probed: Probed, weight_decay: float) -> Rule | None:

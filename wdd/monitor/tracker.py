@@ -110,7 +110,8 @@ class Tracker:
             self._report(finding, self.meters[0].prefix, record.step)
         tags: dict[str, float] = {}
         for meter in self.meters:
-            tags |= meter.publish(meter.receive(record))
+            if values := meter.receive(record):
+                tags |= meter.publish(values)
         self._report_meters(record.step)
         if tags and record.due and self.loop.is_main:
             self.loop.log(tags, self.loop.first_step + record.step)
