@@ -1,10 +1,10 @@
 """Lightning's loggers, under both of its package names."""
 
 import csv
+import os
 from pathlib import Path
 
 import lightning.pytorch
-import mlflow
 import pytest
 import pytorch_lightning
 import torch
@@ -15,6 +15,9 @@ import wdd
 from tests.monitor.loops import take_steps
 from wdd.callbacks import NormMonitor, WeightDecayMonitor
 from wdd.errors import InputError
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # read on import
+import mlflow
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 both_packages = pytest.mark.parametrize(
@@ -49,9 +52,9 @@ def fit(package, logger):
 def store(tmp_path, monkeypatch):
     """MLflow's file store."""
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := (tmp_path / "mlruns").as_uri())
-    return uri
+    mlflow.set_tracking_uri(uri := (tmp_path / "mlruns").as_uri())
+    yield uri
+    mlflow.set_tracking_uri(None)
 
 
 def mlflow_curve(store, run, tag):

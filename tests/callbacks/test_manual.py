@@ -1,20 +1,12 @@
 """The monitor's recipes in the manual and the README run, and print what they say."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from accelerate.state import AcceleratorState, GradientState
 
+from tests.running import blocks
+
 pytestmark = pytest.mark.filterwarnings("ignore")
-ROOT = Path(__file__).parents[2]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-
-
 AUDIT, *RECIPES = blocks("docs/monitors.md", "python")
 
 
@@ -40,9 +32,9 @@ def test_a_recipe(recipe, capsys):
 def test_the_readmes_one_line(capsys):
     (example,) = (block for block in blocks("README.md", "python") if "wdd.watch" in block)
     model = torch.nn.Linear(2, 2)
-    names = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=0.1, weight_decay=0.1)}
+    names = {"model": model}
     exec(example, names)
     model(torch.ones(2)).sum().backward()
     names["optimizer"].step()
     assert "decoupled" in capsys.readouterr().out
-    assert names["watcher"].latest["decay/kept"] == pytest.approx(0.99)
+    assert names["watcher"].latest["decay/kept"] == pytest.approx(1 - 1e-4)

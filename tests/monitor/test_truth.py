@@ -54,7 +54,8 @@ def test_every_optimizer_of_four_libraries(capsys):
             numbered += [name] * has_number
     assert wrong == []
     print(f"{tried} tried; {len(numbered)} of the {len(shrinking)} that shrink evenly get a number")
-    assert tried > 190 and len(numbered) >= 0.9 * len(shrinking), set(shrinking) - set(numbered)
+    print("Without one:", *sorted(set(shrinking) - set(numbered)))
+    assert tried > 190 and len(numbered) >= 0.9 * len(shrinking)
 
 
 @pytest.mark.parametrize(
@@ -114,8 +115,8 @@ def test_a_group_of_mixed_types(capsys):
     params = [*weights((8, 8)), *weights((7, 8), (7, 8), dtype=torch.bfloat16)]
     assert decay_tags(run(AdamW(params, lr=1e-3, weight_decay=1.0), 30)) == set()
     assert "but bfloat16 resolves only" in capsys.readouterr().out
-    compensated = optimi.AdamW(weights(dtype=torch.bfloat16), lr=1e-3, weight_decay=1.0)
-    curves, kept = kept_by_weights(compensated, 30)
+    carrying = wdd.Adam(weights(dtype=torch.bfloat16), lr=1e-3, weight_decay=1.0)
+    curves, kept = kept_by_weights(carrying, 30)
     assert curves["decay/kept"][29] == pytest.approx(kept, abs=3e-3)
 
 

@@ -78,7 +78,7 @@ def _backward(weight, gradient):
 
 
 def truth(build, start, path):
-    """The share of a change in `start` that is left after each step, and whether all weights have that one."""
+    """The share of a change in `start` that is left after each step, and whether all weights share it."""
     change = torch.randn(start.shape, generator=torch.Generator().manual_seed(2)) / 4
     left = (train(build, start + change) - path).double()
     shares = (left * change).sum((1, 2)) / change.square().sum()

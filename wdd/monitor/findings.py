@@ -82,7 +82,7 @@ def after_step(tally: Tally, decay: Decay, subject: Subject) -> Iterator[Finding
     if shrink <= 0:
         yield from _wrong_way(tally, decay, shrink, subject)
         return
-    if tally.removed > -math.log(ERASED):
+    if (math.exp(-tally.removed) if tally.kept is None else tally.kept) < ERASED:
         yield from _erasure(shrink, subject)
     for dtype in subject.dtypes:
         if shrink >= resolution(dtype):

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wdd.decay.rules import L2, PowerRule, Rule, Step
-from wdd.monitor.twin import Twin, silenced
+from wdd.monitor.twin import Twin, isolated, silenced
 from wdd.monitor.wrappers import largest_weight
 from wdd.optim.options import Group
 
@@ -199,7 +199,7 @@ class _Probe:
         if reading and running and self._leaves_update_alone():
             if reading.allows(0.0) and not self._ignores_decay():  # as with decay toward the first weights
                 return Probed(None, idle_without_decay=True)
-            if lasting := self._lasting_decay(reading, running):
+            if self._ignores_direction() and (lasting := self._lasting_decay(reading, running)):
                 return lasting
         undecayed = self._direct_shrink(_LR, 0.0)
         is_still = undecayed and undecayed.allows(0.0)
@@ -286,6 +286,21 @@ class _Probe:
         rescaled = plain * (1 - share_removed(plain, update)) if plain.any() else plain
         allowed = 2 * rounding_error(start, plus) + _TOLERANCE * plain.abs().max().item()
         return (update - rescaled).abs().max().item() <= allowed
+
+    @none_if_it_raises
+    def _ignores_direction(self) -> bool:
+        """Whether the update is the same for any weights of one size. Twins at θ and −θ would not notice
+        an update that is projected away from θ."""
+        start, gradients = _draw(_CASES[0], self._ndim)
+        updates = []
+        for weight in (start, start.flatten().roll(1).view_as(start)):
+            twin = self._twin(weight, _LR, 0.0)
+            with isolated():  # both draw the same random numbers
+                for gradient in gradients:
+                    twin.weight.data.copy_(weight)
+                    update = twin.step(gradient) - weight
+            updates.append(update)
+        return bool((updates[0] - updates[1]).norm() <= 0.01 * updates[0].norm() + 1e-5)
 
     @none_if_it_raises
     def _ignores_decay(self) -> bool:

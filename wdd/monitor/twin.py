@@ -71,8 +71,13 @@ class Twin:
 
     def step(self, gradient: Tensor) -> Tensor:
         """Take one step, and return the new weight."""
-        self.weight.grad = gradient.to_sparse() if self._sparse else gradient.clone()
-        self.optimizer.step(closure=lambda: torch.ones(()))  # type: ignore[arg-type, return-value]
+
+        def backward() -> Any:
+            self.weight.grad = gradient.to_sparse() if self._sparse else gradient.clone()
+            return torch.ones(())
+
+        backward()
+        self.optimizer.step(closure=backward)
         return self.weight.detach().clone()
 
     def settings(self) -> Settings:
@@ -121,23 +126,31 @@ def is_plain(value: Any) -> bool:
 
 def _build(optimizer: Optimizer, group: Group) -> Optimizer:
     kind, inner = type(optimizer), wrapped_by(optimizer)
-    attributes, defaults = _copied(vars(optimizer)), _copied(optimizer.defaults)
-    plain, given = attributes | defaults, vars(optimizer) | optimizer.defaults
+    defaults = _copied(optimizer.defaults)
+    plain, given = _copied(vars(optimizer)) | defaults, vars(optimizer) | optimizer.defaults
     arguments = list(inspect.signature(kind).parameters.values())[1:]
     wanted = [each.name for each in arguments if given.get(each.name, each.default) is not each.default]
+    # Lookahead takes the optimizer that it wraps. SAM takes the parameters, and that optimizer's class.
+    classes = {name: type(inner) for name in wanted if inner is not None and given[name] is inner}
     try:
-        first: Any = [dict(group)] if inner is None else _build(inner, group)
+        first: Any = [dict(group)] if inner is None or classes else _build(inner, group)
         # An argument that is not plain raises KeyError: its default might mean another decay.
-        twin = kind(first, **{name: plain[name] for name in wanted})
+        twin = kind(first, **{name: (plain | classes)[name] for name in wanted})
     except Exception:  # a constructor of the user's own, which takes a model or a config
         twin = kind.__new__(kind)
         Optimizer.__init__(twin, [dict(group)], defaults)
-    twin.defaults.update(defaults)
-    for name, value in attributes.items():
+    for original, copy in ((optimizer, twin), (inner, wrapped_by(twin))):
+        if original is not None and copy is not None:
+            _copy_attributes(original, copy)
+    return twin
+
+
+def _copy_attributes(original: Optimizer, twin: Optimizer) -> None:
+    twin.defaults.update(_copied(original.defaults))
+    for name, value in _copied(vars(original)).items():
         is_progress = name.startswith("_") or type(value) is int
         if name not in vars(twin) or not is_progress:
             vars(twin)[name] = value
-    return twin
 
 
 def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
