@@ -94,6 +94,26 @@ def test_the_planner_gives_each_run_the_settings_that_fit_would():
         ) == json.dumps(settings)
 
 
+@pytest.mark.parametrize(
+    ("free", "flags", "threads_of_each"),
+    [(2**50, [], ["2"] * 4), (2**20, [], [None]), (2**50, ["--workers=2"], ["4"] * 2)],
+)
+def test_workers_share_a_cpu_as_far_as_its_memory_allows(monkeypatch, free, flags, threads_of_each):
+    started = []
+    monkeypatch.setattr(launching.torch, "get_num_threads", lambda: 8)
+    monkeypatch.setattr(launching, "free_memory", lambda device: free)
+    monkeypatch.setattr(Supervisor, "run", lambda _, environments: started.extend(environments))
+    write_study(seeds=[0, 1, 2, 3])
+    wdd("sweep", "study.yaml", "--trainer.accelerator=cpu", *flags)
+    assert [environment.get("OMP_NUM_THREADS") for environment in started] == threads_of_each
+
+
+def test_the_plan_knows_that_a_larger_batch_takes_more_memory():
+    write_study(grid={"data.batch_size": [16, 32]}, seeds=[0])
+    small, large = plan_runs(read_study("study.yaml", []), SWEEP, {"trainer.precision": 32}, here=True)
+    assert 0 < small.memory < large.memory
+
+
 def test_identity_follows_the_mathematics_alone():
     write_study(grid={"optimizer.weight_decay": [1, 1.0, 0.5]})
 

@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("study", metavar="STUDY.yaml", help="a path, or a shipped name such as demo.yaml")
     parser.add_argument("--dry_run", action="store_true", help="check the grid and list the pending runs")
     parser.add_argument(
-        "--workers", type=int, metavar="N", help="runs at a time (default: one for each GPU, or 1)"
+        "--workers", type=int, metavar="N", help="runs at a time (default: one a GPU, or up to one a core)"
     )
     parser.add_argument(
         "--run_again",

@@ -7,11 +7,13 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import torch
 
 from wdd.config.arguments import stack_layers
 from wdd.config.fields import read_fields
 from wdd.config.trainer import TrainerConfig
+from wdd.data.memory import free_memory
 from wdd.decay.wording import count, line
 from wdd.progress import progress_bar
 from wdd.runs.folder import PlannedRun, logs_folder, plan_lock, read_plan, write_plan
@@ -19,7 +21,7 @@ from wdd.sweep import slurm
 from wdd.sweep.earlier_runs import bring_up_to_date, earlier_runs, require_up_to_date
 from wdd.sweep.plan import Planned, plan_runs
 from wdd.sweep.study import Study
-from wdd.sweep.supervisor import Supervisor, worker_environments
+from wdd.sweep.supervisor import Supervisor, cpu_workers, worker_environments
 from wdd.sweep.swept_run import SweptRun
 from wdd.training.console import score_text
 from wdd.training.devices import accelerator_of, precision_of
@@ -74,9 +76,18 @@ def launch(
             slurm.follow(job_id, pending, stop, on_settled)
         else:
             gpus = torch.cuda.device_count() if accelerator_of(trainer) == "cuda" else 0
+            threads = torch.get_num_threads()
+            if workers is None and accelerator_of(trainer) == "cpu":
+                workers = cpu_workers(len(pending), threads, _room_for_workers(plan))
             supervisor = Supervisor(pending, stop, on_settled, patient=True)
-            supervisor.run(worker_environments(workers, gpus, torch.get_num_threads()))
+            supervisor.run(worker_environments(workers, gpus, threads))
     return _summarise(pending, sweep_dir, stop, job_id)
+
+
+def _room_for_workers(plan: list[Planned]) -> int:
+    """How many of the largest run fit in half of the free memory. The rest allows for a poor estimate."""
+    imports_and_data = psutil.Process().memory_info().rss  # planning has loaded both, as each worker will
+    return free_memory(torch.device("cpu")) // 2 // (imports_and_data + max(run.memory for run in plan))
 
 
 def _place_of(study: Study) -> TrainerConfig:
@@ -126,7 +137,7 @@ def _recording(plan: list[Planned], sweep_dir: Path, precision: str) -> Iterator
         yield [planned.run for planned in plan]
         records = [
             PlannedRun(run.path.name, run.flags.get("name", "run"), identity.settings)
-            for run, identity, _ in plan
+            for run, identity, *_ in plan
         ]
         # One config's own precision must not become that of the others when they resume.
         shared, *others = {record.settings["trainer.precision"] for record in records}

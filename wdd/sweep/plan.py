@@ -26,6 +26,7 @@ _SHORT_NAMES = {
     "optimizer.betas.1": "beta2",
     SEED: "seed",
 }
+_COPIES_OF_WEIGHTS = 5  # themselves, their gradients, Adam's two moments, and a monitor's copy
 _NOT_IN_A_SWEEP = {
     "run_dir": "each run has a folder of its own, under --trainer.default_root_dir",
     "ckpt_path": "each run resumes from its own checkpoint",
@@ -34,11 +35,16 @@ _NOT_IN_A_SWEEP = {
 
 
 class Planned(NamedTuple):
-    """A run, with what its stored self must agree with."""
+    """A run, with what its stored self must agree with.
+
+    Attributes:
+        memory: The bytes that it takes to train on this machine's CPU, beside its data. 0 for any other run.
+    """
 
     run: SweptRun
     identity: Identity
     defaults: Flags
+    memory: int
 
 
 def plan_runs(study: Study, sweep_dir: Path, defaults: Flags, here: bool) -> list[Planned]:
@@ -63,7 +69,7 @@ class _Planner:
         self._origin, self._sweep_dir, self._defaults, self._here = origin, sweep_dir, defaults, here
         self._load = DataCache(size=2)
         self._data_facts: dict[str, tuple[str, int | None]] = {}
-        self._tried: set[str] = set()
+        self._memory: dict[str, int] = {}
 
     def expand(self, arm: Arm) -> Iterator[tuple[int, Planned]]:
         """Each run, with its seed's place in the list of seeds."""
@@ -73,7 +79,8 @@ class _Planner:
             varied = [_label(flag, value) for flag, value in point.items() if len(axes[flag]) > 1]
             label = ",".join([config.name, *varied])
             try:
-                identity = Identity.of(config, self._check(config))
+                fingerprint, memory = self._check(config)
+                identity = Identity.of(config, fingerprint)
             except InputError as error:
                 raise InputError(f"{self._origin}, run {label}: {error}") from None
             flags = config.chosen
@@ -81,10 +88,8 @@ class _Planner:
                 seeded = replace(identity, settings=identity.settings | {SEED: seed})
                 digest = seeded.settings_digest(config.defaults)
                 folder = self._sweep_dir / f"{folder_name(label)},seed={seed},{digest}"
-                yield (
-                    place,
-                    Planned(SweptRun(folder, digest, flags, seed, identity.code), seeded, config.defaults),
-                )
+                run = SweptRun(folder, digest, flags, seed, identity.code)
+                yield place, Planned(run, seeded, config.defaults, memory)
 
     def _read(self, arm: Arm, point: Flags) -> RunConfig:
         layers = [Layer(self._defaults), *arm.layers, Layer(flatten(point), self._origin), *arm.overrides]
@@ -99,8 +104,8 @@ class _Planner:
             )
         return config
 
-    def _check(self, config: RunConfig) -> str:
-        """Refuse what `fit` would, and return the data's fingerprint."""
+    def _check(self, config: RunConfig) -> tuple[str, int]:
+        """Refuse what `fit` would, and return the data's fingerprint and the run's memory."""
         if (of_data := repr((config.task, config.data))) not in self._data_facts:
             data = self._load(config)
             self._data_facts[of_data] = data.fingerprint, data.batches_per_epoch
@@ -108,17 +113,19 @@ class _Planner:
         forecasts(config, config.trainer.length(batches))
         classes = [list(optimizer.paths()) for optimizer in config.optimizers]
         patterns = [group.match for group in config.groups.values()]
-        if (kind := repr((of_data, config.model, config.trainer, classes, patterns))) not in self._tried:
+        if (kind := repr((of_data, config.model, config.trainer, classes, patterns))) not in self._memory:
             trainer, data = (
                 build_trainer(config if self._here else on_any_machine(config)),
                 self._load(config),
             )
             task = build_task(config, data)
+            self._memory[kind] = 0
             # A CUDA context here would last for the whole sweep. Each worker checks its own device.
             if self._here and trainer.strategy.root_device.type == "cpu":
-                require_fits_machine(config, task, data, trainer)
-            self._tried.add(kind)
-        return fingerprint
+                activations = require_fits_machine(config, task, data, trainer)
+                weights = sum(param.nbytes for param in task.parameters())
+                self._memory[kind] = activations + _COPIES_OF_WEIGHTS * weights
+        return fingerprint, self._memory[kind]
 
 
 def _points(axes: Axes) -> Iterator[Flags]:

@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from math import ceil
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -15,6 +16,25 @@ from wdd.sweep.worker import serve
 from wdd.training.stopping import StopRequest
 
 _POLL_SECONDS = 0.2
+# The share of a run's time on one thread that more threads do not shorten.
+_SERIAL_SHARE = 0.1
+
+
+def cpu_workers(runs: int, threads: int, room: int) -> int:
+    """The number of workers that finishes these runs soonest on a CPU, if memory has `room` for so many.
+
+    Runs side by side use the cores better than one run's threads do, but leave some idle in the last round.
+
+    >>> cpu_workers(runs=100, threads=8, room=99), cpu_workers(runs=100, threads=8, room=5)
+    (8, 4)
+    >>> cpu_workers(runs=2, threads=8, room=99), cpu_workers(runs=3, threads=2, room=99)
+    (2, 1)
+    """
+
+    def duration(workers: int) -> float:
+        return ceil(runs / workers) * (_SERIAL_SHARE + (1 - _SERIAL_SHARE) / (threads // workers))
+
+    return min(range(1, min(threads, room) + 1), key=duration, default=1)
 
 
 def worker_environments(workers: int | None, gpus: int, threads: int) -> list[dict[str, str]]:

@@ -76,11 +76,13 @@ def build_task(config: RunConfig, data: Data) -> Task:
     return task
 
 
-def require_fits_machine(config: RunConfig, task: Task, data: Data, trainer: Trainer) -> None:
+def require_fits_machine(config: RunConfig, task: Task, data: Data, trainer: Trainer) -> int:
+    """Returns the bytes of the host's memory that a step's activations take."""
     device, batch = trainer.strategy.root_device, _first_batch(config, data, trainer.world_size)
-    if device.type == "cpu":  # CUDA reports a lack of memory, where a host kills the process
-        with torch.autocast("cpu", enabled="16" in str(config.trainer.precision)):
-            require_room(task.network, task.step_with, batch)
+    if device.type != "cpu":  # CUDA reports a lack of memory, where a host kills the process
+        return 0
+    with torch.autocast("cpu", enabled="16" in str(config.trainer.precision)):
+        return require_room(task.network, task.step_with, batch)
 
 
 def ranks_that_matter(config: RunConfig, task: Task, data: Data, trainer: Trainer) -> int:

@@ -41,14 +41,12 @@ def try_step(network: nn.Module, step: Step, batch: Batch) -> None:
             module.training = training
 
 
-def require_room(network: nn.Module, step: Step, batch: Batch) -> None:
-    """Refuse a batch whose step would not fit in the host's memory, as one of full-size photos would not."""
+def require_room(network: nn.Module, step: Step, batch: Batch) -> int:
+    """The bytes that a step takes. Refuses a batch too large for the host, as one of full-size photos is."""
     count = len(batch.inputs)
-    require_host_memory(
-        round(PEAK_OVER_KEPT * count * kept_per_example(network, step, batch)),
-        f"A step of this network on {count:,} examples",
-        _SMALLER,
-    )
+    size = round(PEAK_OVER_KEPT * count * kept_per_example(network, step, batch))
+    require_host_memory(size, f"A step of this network on {count:,} examples", _SMALLER)
+    return size
 
 
 def kept_per_example(network: nn.Module, step: Step, batch: Batch) -> int:
