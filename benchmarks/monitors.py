@@ -39,7 +39,8 @@ def _overhead(
         network.zero_grad()
         nn.functional.cross_entropy(network(inputs).flatten(0, -2), targets.flatten()).backward()
 
-    plain, watched = (kind(wdd.decay_groups(network), lr=1e-4, weight_decay=0.1) for _ in range(2))
+    # At lr 0 the plain one does the same work, and leaves the monitor no outside decay to find.
+    plain, watched = (kind(wdd.decay_groups(network), lr=lr, weight_decay=0.1) for lr in (0.0, 1e-4))
     # A new lr at every step is the most work for the monitor.
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(each, 0.999) for each in (plain, watched)]
     times = torch.zeros(rounds * _INTERVAL + 2, 3, dtype=torch.float64)

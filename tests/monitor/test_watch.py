@@ -13,6 +13,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.tensorboard import SummaryWriter
 
 import wdd
@@ -95,6 +97,46 @@ def test_a_copy_of_the_optimizer_is_not_watched():
     watcher = wdd.watch(optimizer := AdamW(weights()))
     take_steps(copy.deepcopy(optimizer), range(1))
     assert watcher.latest == {}
+
+
+def test_a_global_hook_sees_only_the_real_steps():
+    calls, optimizer = [], pypi.Lion(weights(), weight_decay=0.1)
+    with register_optimizer_step_post_hook(lambda stepped, *_: calls.append(stepped)):
+        run(optimizer, 2)
+    assert calls == [optimizer] * 2
+
+
+def test_a_wrapper_that_no_twin_can_be_made_of_keeps_working(capsys):
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, build):
+            self.inner = build()
+            self.param_groups, self.defaults = self.inner.param_groups, self.inner.defaults
+
+        def step(self):
+            self.inner.step()
+
+    curves = run(Wrapper(lambda: AdamW(weights())), 3)
+    assert len(curves["grad_norm/loss"]) == 3 and "Wrapper cannot be determined" in capsys.readouterr().out
+    take_steps(Wrapper(lambda: AdamW(weights())), range(1))
+
+
+def test_groups_come_and_go():
+    first, second = weights((4,), (9,))
+    watcher = wdd.watch(optimizer := AdamW([first], lr=0.1, weight_decay=0.1))
+    take_steps(optimizer, range(2))
+    optimizer.add_param_group({"params": [second], "weight_decay": 0.5})
+    take_steps(optimizer, range(2))
+    assert watcher.latest["decay/kept"] == watcher.latest["decay/kept/group1"] == pytest.approx(0.95**2)
+    optimizer.param_groups.pop()
+    take_steps(optimizer, range(2))
+    assert watcher.latest["decay/kept"] == pytest.approx(0.99**6)
+
+
+def test_the_step_with_which_a_distributed_checkpoint_creates_state_is_not_logged():
+    model = torch.nn.Linear(2, 2)
+    watcher = wdd.watch(optimizer := AdamW(model.parameters()))
+    get_state_dict(model, optimizer)
+    assert optimizer.state and watcher.latest == {}
 
 
 def test_a_step_that_raises_is_not_counted():

@@ -65,7 +65,7 @@ class HuggingFaceMonitor(TrainerCallback, ExportableState):
         mine = [
             each
             for each in (saved if isinstance(saved, list) else [saved])
-            if each["args"] == self._arguments
+            if each["args"]["prefix"] == self._arguments["prefix"]
         ]
         if state.global_step and mine:
             self._steps, meters = formats.unpacked(mine[-1]["wdd"])

@@ -97,8 +97,9 @@ class DecayMeter(Meter):
             record.tensors.setdefault(self, {})[index] = sharded_products(pairs, device)
 
     def receive(self, record: StepRecord) -> Values:
-        if (record.optimizer, len(record.decays) - 1) not in self._labels:  # a group has been added
-            self._label(record.optimizer)
+        count = len(record.decays)
+        if (record.optimizer, count - 1) not in self._labels or (record.optimizer, count) in self._labels:
+            self._label(record.optimizer)  # a group has been added or removed
         for index, decay in enumerate(record.decays):
             if decay.active:
                 key = record.optimizer, index
@@ -153,6 +154,7 @@ class DecayMeter(Meter):
     def _label(self, position: int) -> None:
         """Describe one optimizer's groups. At its step, Lightning may have frozen the others' weights."""
         names = group_names(self._optimizers)
+        self._labels = {key: label for key, label in self._labels.items() if key in names}
         for index, group in enumerate(self._optimizers[position].param_groups):
             name, weights = names[position, index], [p.numel() for p in group["params"] if p.requires_grad]
             where = f" in group {name}" if len(names) > 1 else ""
@@ -198,5 +200,5 @@ def _to_update(products: list[float], shrink: float, label: _Label) -> float | N
     weights, along, change = products
     update = change + shrink * (2 * along + shrink * weights)
     # An update that is hardly above the weights' rounding cannot be told from it.
-    noise = 64 * max(torch.finfo(dtype).eps for dtype in label.subject.dtypes)
+    noise = 64 * max((torch.finfo(dtype).eps for dtype in label.subject.dtypes), default=0)
     return abs(shrink) * math.sqrt(weights / update) if update > noise**2 * weights else None

@@ -19,7 +19,7 @@ from wdd.optim.options import Group
 # A rule follows lr and λ without a new probe, and schedulers that cycle momentum leave the decay alone.
 _SCHEDULED = frozenset({"lr", "weight_decay", "momentum", "beta1"})
 _MOST_PROBES = 4  # for one group: some optimizers change a setting at every step
-_SPARE_SHADOWS = 4  # for groups whose rule is known, and whose shadow only looks out for a later change
+_LOOKOUTS = 4  # the most shadows for groups whose rule is steady
 
 
 @dataclass(frozen=True)
@@ -206,17 +206,15 @@ class DecayReader:
         saved = self._saved_shadows.pop(str(index), None)
         if saved is None and is_late and not probed.steady:
             return None  # it would repeat the opening steps
-        # A shadow costs as much as one more small parameter, which the common optimizers are spared.
-        if probed.rule and is_torchs(stepper):
-            return None
-        if (
-            probed.rule
-            and probed.steady
-            and sum(bool(k.shadow) for k in self._known.values()) >= _SPARE_SHADOWS
-        ):
+        # A shadow costs about as much as another small parameter. With a steady rule it only looks out for a
+        # later change, which torch's optimizers never make, and which a few groups are enough to show.
+        group = self._optimizer.param_groups[index]
+        shadows = sum(bool(known.shadow) for known in self._known.values())
+        is_covered = probed.steady and shadows >= (_LOOKOUTS if group.get("weight_decay") else 1)
+        if probed.rule and (is_torchs(stepper) or is_covered):
             return None
         with silenced():
-            return Shadow(stepper, self._optimizer.param_groups[index], probed.shadow == "pair", saved)
+            return Shadow(stepper, group, probed.shadow == "pair", saved)
 
     def _read(self, index: int, prepared: Prepared, stepped: bool) -> Decay:
         group, active = self._optimizer.param_groups[index], prepared.active and stepped

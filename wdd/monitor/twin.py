@@ -3,6 +3,7 @@
 import inspect
 import io
 import random
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, redirect_stdout
@@ -21,6 +22,7 @@ from wdd.optim.options import Group
 
 # These choose a kernel or a sign, never the decay, and some need a GPU.
 _SWITCHED_OFF = ("capturable", "differentiable", "foreach", "fused", "maximize", "triton")
+_GLOBAL_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
 _NOT_SETTINGS = ("params", "param_groups", "defaults", "state", "grad_scale", "found_inf")
 
 
@@ -96,9 +98,12 @@ class Twin:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Keep a twin's random draws away from the run, and the run's device and autocast away from the twin."""
+    """Hide a twin's random draws from the run, and the run's device, autocast and hooks from the twin."""
+    torchs = vars(sys.modules[Optimizer.__module__])
+    hooks = {name: torchs[name] for name in _GLOBAL_HOOKS}
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
+        torchs.update({name: {} for name in hooks})  # not cleared, since the real step is going through them
         with (
             # A device context slows every operation within it.
             nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
@@ -106,6 +111,7 @@ def isolated() -> Iterator[None]:
         ):
             yield
     finally:
+        torchs.update(hooks)
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
@@ -131,14 +137,17 @@ def _build(optimizer: Optimizer, group: Group) -> Optimizer:
     arguments = list(inspect.signature(kind).parameters.values())[1:]
     wanted = [each.name for each in arguments if given.get(each.name, each.default) is not each.default]
     # Lookahead takes the optimizer that it wraps. SAM takes the parameters, and that optimizer's class.
-    classes = {name: type(inner) for name in wanted if inner is not None and given[name] is inner}
+    classes: dict[str, Any] = {
+        name: type(inner) for name in wanted if inner is not None and given[name] is inner
+    }
     try:
         first: Any = [dict(group)] if inner is None or classes else _build(inner, group)
         # An argument that is not plain raises KeyError: its default might mean another decay.
         twin = kind(first, **{name: (plain | classes)[name] for name in wanted})
     except Exception:  # a constructor of the user's own, which takes a model or a config
         twin = kind.__new__(kind)
-        Optimizer.__init__(twin, [dict(group)], defaults)
+        # `Optimizer.__init__` on the twin itself would add hooks to its class, which the original may lack.
+        vars(twin).update(vars(Optimizer([dict(group)], defaults)))
     for original, copy in ((optimizer, twin), (inner, wrapped_by(twin))):
         if original is not None and copy is not None:
             _copy_attributes(original, copy)

@@ -28,7 +28,8 @@ def stepper_of(optimizer: Optimizer, index: int) -> tuple[Optimizer, int]:
     """The optimizer that really steps group `index`, and the group's position in it."""
     if is_zero(optimizer):
         return stepper_of(optimizer.optim, index)  # type: ignore[attr-defined]
-    for part in vars(optimizer).get("optimizers", ()):
+    parts = vars(optimizer).get("optimizers")  # as in `wdd.Combined`
+    for part in parts if isinstance(parts, list | tuple) else ():
         for position, group in enumerate(part.param_groups):
             if group is optimizer.param_groups[index]:
                 return stepper_of(part, position)
