@@ -37,7 +37,7 @@ def write_tokens(folder, train=range(100), val=range(100, 130), dtype="<u2"):
 
 def counting(train, held_out, **settings):
     """A text in which each token is its own position."""
-    parts = (text.Tokens(np.arange(size), "", size - 1) for size in (train, held_out))
+    parts = (text.Tokens(np.arange(size), "", 0, size - 1) for size in (train, held_out))
     return TextData(TextSettings(**settings), *parts, None, max(train, held_out))
 
 
@@ -166,6 +166,7 @@ def test_a_runs_vocabulary_is_kept_for_another_text(verse, root, load, refusal):
         (b"a", "its training part has 0 tokens"),
         (b"ab" * 40, "its held-out part has 8 tokens, and --data.context 8 needs 9"),
         (b"\n" * 200, "is blank"),
+        (b"a" * 200 + b"\n", "is blank"),
         ("café au lait".encode("latin-1") * 20, "is not UTF-8 text"),
         (VERSE.encode("utf-16"), "is not UTF-8 text"),
         ("plain words".encode("utf-16-le") * 20, "is not UTF-8 text"),
@@ -185,6 +186,8 @@ def test_a_file_that_is_no_usable_text(root, refusal, content, message):
         ({"train": range(99), "dtype": "u1"}, {}, "train.bin is cut short"),
         ({"train": range(100_000, 100_200), "dtype": "<u4"}, {}, "32-bit or 64-bit"),
         ({"dtype": "<i8"}, {}, "32-bit or 64-bit"),
+        ({"train": [*range(27)] * 4, "dtype": "<i4"}, {}, "train.bin seems to hold 32-bit"),
+        ({"train": [7] * 200}, {}, "is blank"),
         ({}, {"vocab_size": 129}, "token 129, which is outside a vocabulary of 129"),
         ({}, {"train_size": 101}, "only 100 training tokens"),
     ],

@@ -57,7 +57,7 @@ class Fading(wdd.Rule):
         ("decoupled", DecaySchedule("cosine", 0.4), Schedule(), 30_000, 1e-6),
         ("fixed", DecaySchedule(until=0.9), Schedule("wsd", warmup_steps=50), 30_001, 1e-9),
         ("corrected", DecaySchedule("linear", until=0.77), Schedule(restart_epochs=2), 30_000, 1e-3),
-        (EveryThirdStep(), DecaySchedule(), Schedule(), 12_000, 1e-12),
+        (EveryThirdStep(), DecaySchedule(), Schedule(), 36_864, 1e-11),
         (Fading(), DecaySchedule(), Schedule("constant"), 30_000, 1e-9),
     ],
 )
@@ -69,6 +69,16 @@ def test_kept_is_the_product_over_every_step_where_decay_moves_with_time(rule, m
         lr, decay = 1e-3 * schedule.multiplier(index, 50, total), moving.weight_decay(0.04, index, total)
         kept *= 1 - found.rule.per_step(wdd.Step(decay, 1e-3, lr, index=index, total_steps=total))
     assert found.kept == pytest.approx(kept, rel=rel)
+
+
+def test_only_a_rule_that_reads_the_index_has_no_forecast_for_a_very_long_run():
+    run = {"lr": 1e-3, "weight_decay": 3e-6, "schedule": Schedule("constant"), "steps_per_epoch": None}
+    by_index, by_progress = (
+        forecast(rule, total_steps=10**9, **run) for rule in (EveryThirdStep(), Fading())
+    )
+    assert by_index.kept is None
+    assert "reads step.index" in by_index.lines()[-1]
+    assert by_progress.kept == pytest.approx(math.exp(-1))
 
 
 def test_a_ramp_that_ends_too_strong_is_refused():

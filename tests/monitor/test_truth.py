@@ -253,12 +253,6 @@ def test_wdds_wrappers(build, capsys):
     assert capsys.readouterr().out == ""
 
 
-def test_decayed_around_an_optimizer_that_undoes_the_shrink(capsys):
-    curves, kept = kept_by_weights(wdd.Decayed(pypi.MADGRAD(weights(), lr=0.1), 0.1), 50)
-    assert kept > 0.99**20 and decay_tags(curves) == set()
-    assert "cannot be determined" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize("option", [{"cautious_decay": True}, {"decay_toward": "init"}])
 def test_cautious_decay_and_decay_toward_the_first_weights(option, capsys):
     (weight,) = params = weights()

@@ -117,6 +117,21 @@ def test_small_decay_is_carried_under_each_option(build, options):
     assert weight.float().mean().item() == pytest.approx(anchor + (4 - anchor) * 0.999**400, rel=0.02)
 
 
+@pytest.mark.parametrize(("dtype", "distance"), [(torch.float32, 2**-16), (torch.bfloat16, 2**-4)])
+@pytest.mark.parametrize("cautious", [False, True])
+@pytest.mark.parametrize("build", [wdd.Adam, decayed_sgd])
+def test_decay_is_not_lost_to_rounding_near_the_initial_weights(build, cautious, dtype, distance):
+    weight = ones(dtype=dtype)
+    optimizer = build(
+        [weight], weight_decay=3e-3, decay="absolute", decay_toward="init", cautious_decay=cautious
+    )
+    optimizer.step()
+    weight.data.add_(distance)
+    for _ in range(231):  # which halves the distance, each time by less than the weight's last digit
+        optimizer.step()
+    assert weight.item() == 1 + distance / 2
+
+
 class Fading(wdd.Rule):
     def per_step(self, step):
         return step.weight_decay * (1 - step.progress) * (step.index % 2 == 0)

@@ -56,6 +56,22 @@ def test_a_peak_that_cannot_be_known_is_asked_for(build, schedule):
 
 
 @EACH
+def test_one_peak_is_not_taken_for_groups_of_different_lr(build):
+    def groups(**second):
+        return [{"params": [ones()]}, {"params": [ones()], "lr": 1e-4, **second}]
+
+    options = {"lr": 1e-3, "weight_decay": 0.1, "peak_lr": 1e-2}
+    with pytest.raises(ValueError, match="give each group its own peak_lr"):
+        build(groups(), decay="fixed", **options)
+    with pytest.raises(ValueError, match="give each group its own peak_lr"):
+        build(groups()[:1], decay="fixed", **options).add_param_group(groups()[1])
+    build(groups(), decay="decoupled", **options)  # which needs no peak
+    optimizer = build(groups(peak_lr=1e-3), decay="fixed", **options)
+    optimizer.step()
+    assert [group["params"][0].item() for group in optimizer.param_groups] == pytest.approx([0.999, 0.9999])
+
+
+@EACH
 @pytest.mark.parametrize("built_at", [0, 1e-5, 0.1])
 def test_the_peak_is_the_lr_that_the_scheduler_started_from(build, built_at):
     optimizer = build([weight := ones()], lr=built_at, weight_decay=1e-4, decay="independent")

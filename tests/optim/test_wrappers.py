@@ -32,7 +32,7 @@ def biases(model):
 def closure_of(model):
     def closure():
         model.zero_grad()
-        loss = model(INPUTS).square().mean()
+        loss = model(INPUTS.to(model[0].weight.dtype)).square().mean()
         loss.backward()
         return loss
 
@@ -96,6 +96,48 @@ def test_l2_is_the_inner_optimizers_and_leaves_the_gradients_as_they_were(maximi
 def test_decayed_refuses(inner, options, message):
     with pytest.raises(ValueError, match=message):
         wdd.Decayed(inner(network().parameters()), **options)
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        pytorch_optimizer.MADGRAD,
+        pytorch_optimizer.ScheduleFreeAdamW,
+        lambda params: pytorch_optimizer.Lookahead(torch.optim.Adam(params)),
+        lambda params: wdd.Combined([pytorch_optimizer.MADGRAD(params)]),
+    ],
+)
+def test_an_optimizer_that_would_undo_the_shrink_gets_only_l2(inner):
+    model = network()
+    random_state = torch.get_rng_state()
+    with pytest.raises(ValueError, match="rebuilds the weights"):
+        wdd.Decayed(inner(matrices(model)), weight_decay=0.1)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    wdd.Decayed(inner(matrices(model)), weight_decay=0.1, decay="l2")
+
+
+def sharpness_aware(params):
+    return pytorch_optimizer.SAM(params, torch.optim.SGD, rho=0.5, lr=0.1)
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        partial(torch.optim.LBFGS, max_iter=3, line_search_fn="strong_wolfe"),
+        pytorch_optimizer.Fromage,
+        lambda params: wdd.Combined([torch.optim.Adafactor(params)]),
+        sharpness_aware,
+    ],
+)
+def test_an_update_that_reads_the_weights_sees_them_before_the_decay(inner):
+    ours, theirs, start = network().double(), network().double(), network()[0].weight
+    for model, optimizer in (
+        (ours, wdd.Decayed(inner(matrices(ours)), weight_decay=0.25, decay="absolute")),
+        (theirs, inner(matrices(theirs))),
+    ):
+        closure_of(model)()  # SAM starts from these gradients
+        optimizer.step(closure_of(model))
+    torch.testing.assert_close(ours[0].weight, theirs[0].weight - 0.25 * start, atol=1e-12, rtol=0)
 
 
 def test_the_exempt_group_stays_exempt():

@@ -33,6 +33,7 @@ class Tokens(NamedTuple):
 
     values: np.ndarray
     checksum: str
+    smallest: int
     largest: int
     mapping: mmap.mmap | None = None
 
@@ -140,7 +141,7 @@ def load_text(settings: TextSettings, facts: Mapping[str, Any] | None = None) ->
         f"--data.train_size is {settings.train_size or 0:,}, but the text has only {len(train.values):,} "
         "training tokens.",
     )
-    require(train.largest > 0, f"{subject} is blank: all of its training tokens are the same.")
+    require(train.smallest < train.largest, f"{subject} is blank: all of its training tokens are the same.")
     require(train.checksum != held_out.checksum, f"{subject}: the held-out text is the training text.")
     largest = max(train.largest, held_out.largest)
     vocab_size = settings.vocab_size or facts.get("vocab_size") or largest + 1
@@ -219,10 +220,8 @@ def _map_tokens(path: Path, cache_dir: str | None) -> Tokens:
         require(states[0].size % 2 == 0, f"{path} is cut short, or is not a file of 16-bit tokens.")
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     values = np.frombuffer(mapping, _TOKEN)
-    # Read in halves, 32-bit tokens alternate with upper halves that are nearly 0.
-    lower, upper = values[:4096:2], values[1:4096:2]
     require(
-        not (len(upper) >= 64 and upper.max() < 4 and lower.max() >= 32),
+        not _seems_wider(values[:4096]),
         f"{path} seems to hold 32-bit or 64-bit tokens. Save them as uint16, as nanoGPT does.",
     )
     with cache_folder(cache_dir) as cache:
@@ -239,10 +238,16 @@ def _map_tokens(path: Path, cache_dir: str | None) -> Tokens:
     return Tokens(values, *scan, mapping)
 
 
-def _cached_scan(entry: Path) -> tuple[str, int] | None:
+def _seems_wider(values: np.ndarray) -> bool:
+    """Wider tokens, read 16 bits at a time, alternate with their upper halves, which are 0 or nearly so."""
+    lower, upper = values[::2], values[1::2]
+    return bool(len(upper) >= 64 and upper.max() < 4 and lower.max() > 8 * upper.max())
+
+
+def _cached_scan(entry: Path) -> tuple[str, int, int] | None:
     with suppress(OSError, ValueError):
-        checksum, largest = json.loads(entry.read_bytes())
-        return checksum, largest
+        checksum, smallest, largest = json.loads(entry.read_bytes())
+        return checksum, smallest, largest
     return None
 
 
@@ -252,10 +257,10 @@ def _pieces(path: Path) -> Iterator[np.ndarray]:
             yield piece
 
 
-def _scan(pieces: Iterable[np.ndarray]) -> tuple[str, int]:
-    """The checksum of some tokens, and the largest of them."""
-    checksum, largest = hashlib.sha256(), 0
+def _scan(pieces: Iterable[np.ndarray]) -> tuple[str, int, int]:
+    """The checksum of some tokens, and the smallest and the largest of them."""
+    checksum, smallest, largest = hashlib.sha256(), np.iinfo(_TOKEN).max, 0
     for piece in pieces:
         checksum.update(piece.data)
-        largest = max(largest, int(piece.max(initial=0)))
-    return checksum.hexdigest(), largest
+        smallest, largest = int(piece.min(initial=smallest)), int(piece.max(initial=largest))
+    return checksum.hexdigest(), smallest, largest

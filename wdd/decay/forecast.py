@@ -21,6 +21,8 @@ from wdd.decay.wording import count, line, number, share
 from wdd.errors import require
 
 MOST_STEPS = 10**12
+# A rule that reads `Step.index` may do anything at any step, so it is asked about each, up to this many.
+MOST_STEPS_ONE_BY_ONE = 10**6
 # In how many parts a run is summed where λ moves, which it does smoothly, and where a rule reads the time.
 _BLOCKS_FOR_DECAY_SCHEDULE, _BLOCKS_FOR_TIMED_RULE = 512, 4096
 _CONSTANT = DecaySchedule()
@@ -89,10 +91,29 @@ class Forecast:
     @cached_property
     def product(self) -> float | None:
         """∏(1 − d) over the run, where the settings alone give d."""
-        if not self.rule.has_closed_form:
+        if not self.rule.has_closed_form or self._is_too_long:
             return None
+        if self._reads_index:
+            return math.exp(math.fsum(math.log1p(-self._per_step(at)) for at in range(self.total_steps)))
         logs = (point.weight * math.log1p(-point.per_step) for point in self.points if point.per_step)
         return math.exp(math.fsum(logs))
+
+    def _per_step(self, index: int) -> float:
+        lr = self.lr * self.schedule.multiplier(index, self.steps_per_epoch, self.total_steps)
+        return checked_per_step(self.rule, self.step(index, lr))
+
+    @cached_property
+    def _reads_index(self) -> bool:
+        try:
+            for point in [] if isinstance(self.rule, PowerRule) else self.points:
+                self.rule.per_step(self.step(point.step, point.lr, _WithProgressOnly))
+        except _ReadsTheTimeError:
+            return True
+        return False
+
+    @property
+    def _is_too_long(self) -> bool:
+        return self.total_steps > MOST_STEPS_ONE_BY_ONE and self._reads_index
 
     @property
     def kept(self) -> float | None:
@@ -103,6 +124,8 @@ class Forecast:
     def why_unknown(self) -> str | None:
         if not self.rule.has_closed_form:
             return "what this rule removes depends on the gradients"
+        if self._is_too_long:
+            return f"a rule that reads step.index is followed for at most {MOST_STEPS_ONE_BY_ONE:,} steps"
         if self.cautious_decay:
             return "what cautious decay skips depends on the gradients"
         if self.decay_toward == "init":
@@ -232,8 +255,16 @@ class _ReadsTheTimeError(Exception):
 
 
 class _Timeless(Step):
-    """A step that raises if a rule reads its index. Most rules do not, and can be summed from fewer steps."""
+    """A step that raises if a rule reads the time. Most rules do not, and can be summed from fewer steps."""
 
     @property
     def index(self) -> NoReturn:
         raise _ReadsTheTimeError
+
+
+class _WithProgressOnly(_Timeless):
+    """A step whose `progress` may be read, but not its `index`."""
+
+    @property
+    def progress(self) -> float:
+        return Step(*self).progress

@@ -17,8 +17,8 @@ from wdd.monitor.probe import FittedRule, none_if_it_raises, share_removed
 from wdd.monitor.reading import Decay, Prepared
 from wdd.monitor.samples import largest_trained
 from wdd.monitor.shards import local_part
-from wdd.monitor.twin import Settings, Twin, is_plain, isolated, silenced
-from wdd.monitor.wrappers import device_of, is_torchs, is_wdds, stepper_of, wrapped_by
+from wdd.monitor.wrappers import device_of, is_torchs, is_wdds, stepper_of
+from wdd.optim.twin import Settings, Twin, is_plain, isolated, silenced, wrapped_by
 
 _FIRST_REPLAYS, _LATER_REPLAYS = 16, 4  # tensors at one step
 _WATCHED = 4  # tensors of each group, for a shrink from outside

@@ -20,9 +20,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wdd.decay.rules import L2, PowerRule, Rule, Step
-from wdd.monitor.twin import Twin, isolated, silenced
 from wdd.monitor.wrappers import largest_weight
 from wdd.optim.options import Group
+from wdd.optim.twin import Twin, isolated, silenced
 
 _STEPS = 12  # past the opening steps of RAdam and AdaShift, and two of Lookahead's cycles
 _TOLERANCE = 1e-6
@@ -166,19 +166,6 @@ def loses_small_decay(
             gradient = torch.randn(start.shape, generator=generator).to(dtype)
             plus, minus = (twin.step(gradient).double() for twin in twins)
     return share_removed(start.double(), (plus - minus) / 2) < steps * small / 2
-
-
-@none_if_it_raises
-def undoes_outside_shrink(optimizer: Optimizer, group: Group) -> bool:
-    """Whether the optimizer pulls its weights back to where it left them, after something else has shrunk
-    them. `wdd.Decayed` asks this of the optimizer that it wraps."""
-    with silenced():
-        start = small_weight(group)
-        twin = Twin(optimizer, group, start, lr=_LR, weight_decay=0.0)
-        for _ in range(_STEPS):
-            twin.weight.data.mul_(0.5)
-            end = twin.step(torch.zeros_like(start))
-    return (1 - share_removed(start, end)) * 2**_STEPS > 1 + _LASTING
 
 
 class _Probe:

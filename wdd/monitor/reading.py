@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wdd.decay.rules import PowerRule, Rule, Step, as_rule
-from wdd.monitor.probe import FittedRule, Probed, none_if_it_raises, probe, undoes_outside_shrink
+from wdd.monitor.probe import FittedRule, Probed, none_if_it_raises, probe
 from wdd.monitor.shadow import Shadow, first_shrink
-from wdd.monitor.twin import Settings, silenced
 from wdd.monitor.wrappers import is_torchs, is_wdds, largest_weight, stepper_of
 from wdd.optim import SGD
 from wdd.optim.options import Group
+from wdd.optim.twin import Settings, silenced
 
 # A rule follows lr and λ without a new probe, and schedulers that cycle momentum leave the decay alone.
 _SCHEDULED = frozenset({"lr", "weight_decay", "momentum", "beta1"})
@@ -115,7 +115,6 @@ class DecayReader:
         self._optimizer, self.started_late = optimizer, False
         self._known: dict[int, _Known] = {}
         self._alike: dict[str, Probed] = {}
-        self._undoing: dict[Optimizer, bool] = {}
         self._saved_shadows: dict[str, str | None] = dict(state["shadows"]) if state else {}
         self.refuted: set[int] = set(state["refuted"]) if state else set()
 
@@ -241,12 +240,7 @@ class DecayReader:
         rule = as_rule(group["decay"])
         if rule.in_gradient:
             return PowerRule(1, 1) if isinstance(stepper, SGD) and not group["momentum"] else rule
-        inner = vars(stepper).get("optimizer")  # that of `Decayed`
-        if inner is None or is_torchs(inner) or not (group["params"] and group["weight_decay"]):
-            return rule
-        if inner not in self._undoing:
-            self._undoing[inner] = bool(undoes_outside_shrink(inner, group))
-        return None if self._undoing[inner] else rule
+        return rule
 
     @staticmethod
     def _follow(known: _Known, settings: Settings, decay: Decay) -> Decay:

@@ -15,9 +15,8 @@ from torch.optim import Optimizer
 
 from wdd.decay.rules import Step
 from wdd.monitor.probe import none_if_it_raises, rounding_error, share_removed, small_weight
-from wdd.monitor.twin import Settings, Twin, isolated, silenced
-from wdd.monitor.wrappers import wrapped_by
 from wdd.optim.options import Group
+from wdd.optim.twin import Settings, Twin, isolated, silenced, wrapped_by
 
 _SMALLEST = 1e-30  # under this size a weight nears the end of float32, in which some optimizers compute
 

@@ -36,11 +36,6 @@ def stepper_of(optimizer: Optimizer, index: int) -> tuple[Optimizer, int]:
     return optimizer, index
 
 
-def wrapped_by(optimizer: Optimizer) -> Optimizer | None:
-    """The optimizer inside one such as Lookahead."""
-    return next((value for value in vars(optimizer).values() if isinstance(value, Optimizer)), None)
-
-
 def is_wdds(optimizer: Optimizer) -> bool:
     """Whether the step is wdd's own. A subclass with another `step` may decay in any way."""
     return _home(optimizer).startswith("wdd.optim.")

@@ -43,8 +43,21 @@ class DecayOptimizer(torch.optim.Optimizer):
 
     @property
     def _decay_state(self) -> States:
-        """Where each parameter's `owed` and `init` are kept."""
+        """Where each parameter's `owed`, `init` and `lost` are kept."""
         return self.state
+
+    def _require_peak_fits(self, new: Group, earlier: list[Group]) -> None:
+        """The optimizer's `peak_lr` cannot be the peak of groups that start at different learning rates."""
+        peak, lr = self.defaults["peak_lr"], float(new["lr"])
+        if peak is None or not _reads_peak(as_rule(new["decay"]), Step.at_peak(1e-3, 1e-3), 2e-3):
+            return
+        for other in earlier:
+            first = float(other.get("first_lr", other["lr"]))
+            require(
+                other["peak_lr"] != peak or first == lr,
+                f"peak_lr {peak:g} would hold for groups that start at lr {first:g} and at lr {lr:g}: give "
+                "each group its own peak_lr",
+            )
 
     def _start(self, group: Group) -> None:
         """Give a new group its bookkeeping. One that is added in mid-run joins at the run's step."""
@@ -56,7 +69,7 @@ class DecayOptimizer(torch.optim.Optimizer):
         if group["decay_toward"] == "init":
             for param, state in zip(bucket.params, bucket.states, strict=True):
                 if "init" not in state or group["step_index"] == 0:
-                    state["init"] = param.detach().clone()
+                    state["init"], state["lost"] = param.detach().clone(), torch.zeros_like(param)
 
     def _buckets(self, group: Group) -> list[Bucket]:
         buckets = bucketed(group["params"], self._decay_state)
@@ -123,12 +136,25 @@ def evaluate(closure: Closure | None) -> Any:
 
 
 def step_after(optimizer: torch.optim.Optimizer, loss: Any, closure: Closure | None) -> None:
-    """Step an inner optimizer, where `closure` has run already. Only a second call, as by LBFGS, runs it."""
+    """Step an inner optimizer, where `closure` has already given `loss`.
+
+    The closure runs again only if the optimizer calls it twice, as LBFGS does, or moves the weights before
+    calling it, as SAM does.
+    """
     if closure is None:
         optimizer.step()
-    else:
-        known = [loss]
-        optimizer.step(lambda: known.pop() if known else closure())
+        return
+
+    def versions() -> list[int]:  # torch counts the changes to each tensor
+        return [param._version for group in optimizer.param_groups for param in group["params"]]
+
+    def closure_unless_known() -> Any:
+        nonlocal known_at
+        is_known, known_at = known_at == versions(), None
+        return loss if is_known else closure()
+
+    known_at: list[int] | None = versions()
+    optimizer.step(closure_unless_known)
 
 
 def called_from(package: str) -> bool:
@@ -141,8 +167,12 @@ def _share(rule: Rule, step: Step) -> Any:
     """d, checked."""
     if rule.needs_second_moment and step.weight_decay == 0:
         return 0.0
-    if step.lr > step.peak_lr * (1 + 1e-6):  # schedulers overshoot by rounding
-        _require_peak_unused(rule, step)
+    is_past_peak = step.lr > step.peak_lr * (1 + 1e-6)  # schedulers overshoot by rounding
+    if is_past_peak and _reads_peak(rule, step, step.lr):
+        raise InputError(
+            f"lr has risen to {step.lr:g}, above the peak of {step.peak_lr:g} that the {rule.name} rule "
+            f"({rule.equation}) was using: pass the highest lr of the run as peak_lr=",
+        )
     if rule.needs_second_moment and isinstance(step.second_moment, Tensor):
         # Raising would wait for the device. NaN weights stop the run as surely.
         share: Any = rule.per_step(step)
@@ -152,11 +182,7 @@ def _share(rule: Rule, step: Step) -> Any:
     return checked_per_step(rule, step)
 
 
-def _require_peak_unused(rule: Rule, step: Step) -> None:
-    """lr has passed what was taken for its peak. That is harmless only if d does not depend on the peak."""
+def _reads_peak(rule: Rule, step: Step, other_peak: float) -> bool:
+    """Whether d would be different with another peak learning rate."""
     step = step._replace(second_moment=1.0)  # the real one may be on the device
-    require(
-        math.isclose(rule.per_step(step), rule.per_step(step._replace(peak_lr=step.lr))),
-        f"lr has risen to {step.lr:g}, above the peak of {step.peak_lr:g} that the {rule.name} rule "
-        f"({rule.equation}) was using: pass the highest lr of the run as peak_lr=",
-    )
+    return not math.isclose(rule.per_step(step), rule.per_step(step._replace(peak_lr=other_peak)))

@@ -1,6 +1,5 @@
 """Any decay rule around any optimizer."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,24 +9,21 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from wdd.decay.rules import Rule
+from wdd.decay.rules import Rule, as_rule
 from wdd.errors import InputError, require
 from wdd.optim.base import Closure, DecayOptimizer, evaluate, step_after
 from wdd.optim.buckets import Bucket, States
 from wdd.optim.groups import EXEMPT
+from wdd.optim.inner import (
+    ignores_the_weights,
+    require_lasting_shrink,
+    require_wrappable,
+    settings_that_shrink,
+)
 from wdd.optim.options import KEYS, Group, decay_options, require_no_second_moment, saved_group
 from wdd.optim.shrink import as_weight_decay, centred, shrink, with_l2
 
-_OWN_DECAY = ("weight_decay", "lambd")  # ASGD's is `lambd`
-# The updates of optimizers with such names scale with the weights, so these must not be shrunk beforehand.
-_READ_THE_WEIGHTS = re.compile("adafactor|lamb|lars|adamp|sgdp", re.IGNORECASE)
-# With these settings, these optimizers multiply θ by 1 − lr·weight_decay in a pass that they make anyway.
-_SHRINK_FOR_FREE = {
-    "torch.optim.adam.Adam": {"decoupled_weight_decay": True},
-    "torch.optim.adamw.AdamW": {"decoupled_weight_decay": True},
-    "timm.optim.lion.Lion": {"corrected_weight_decay": False},
-}
-_STATE_KEYS = ("owed", "init")
+_STATE_KEYS = ("owed", "init", "lost")
 
 
 class Decayed(DecayOptimizer):
@@ -78,10 +74,17 @@ class Decayed(DecayOptimizer):
         # torch's `__init__` would make new groups. This sets up only the hooks.
         self.__setstate__({"defaults": optimizer.defaults | self._options})
         for group in groups:
-            self._require_no_own_decay(group)
+            require_wrappable(optimizer, group)
         options = [self._options_for(group) | own for group, own in zip(groups, by_group, strict=True)]
+        # All groups are checked first, so that a refusal leaves `optimizer` as it was.
+        checked: list[Group] = []
         for group, own in zip(groups, options, strict=True):
-            self.check_group(group | own)  # all of them first, so that a refusal leaves `optimizer` as it was
+            self.check_group(group | own)
+            if group.get("peak_lr") is None:
+                self._require_peak_fits(group | own, checked)
+            checked.append(group | own)
+            if not as_rule(own["decay"]).in_gradient:
+                require_lasting_shrink(optimizer, group)
         for group, own in zip(groups, options, strict=True):
             self._adopt(group, own)
 
@@ -105,17 +108,11 @@ class Decayed(DecayOptimizer):
         """Add a group to both optimizers. Its `weight_decay`, like its other decay options, is this one's."""
         options = {key: param_group.get(key, default) for key, default in self._options.items()}
         self.check_group(self.defaults | param_group)
+        if "peak_lr" not in param_group:
+            self._require_peak_fits(self.defaults | param_group, self.param_groups)
         inner = {key: value for key, value in param_group.items() if key not in options}
         self.optimizer.add_param_group(inner | {"weight_decay": 0.0})
         self._adopt(self.param_groups[-1], options)
-
-    def _require_no_own_decay(self, group: Group) -> None:
-        for key in _OWN_DECAY:
-            require(
-                not group.get(key),
-                f"{type(self.optimizer).__name__} has {key} {group.get(key)}, so the weights would decay "
-                f"twice: build it with {key}=0, and give λ to Decayed",
-            )
 
     def _options_for(self, group: Group) -> Group:
         """A group may carry options for `Decayed`, under names that the inner optimizer does not use."""
@@ -156,7 +153,7 @@ class Decayed(DecayOptimizer):
         for bucket in buckets:
             if bucket.l2:
                 afterwards.enter_context(_l2_in_gradients(bucket, -1 if group.get("maximize") else 1))
-            elif bucket.shrinks and (cautious or _READ_THE_WEIGHTS.search(type(self.optimizer).__name__)):
+            elif bucket.shrinks and (cautious or not ignores_the_weights(self.optimizer)):
                 before = [param.clone() for param in bucket.params]
                 afterwards.callback(_shrink_after_update, bucket, before, cautious)
             elif bucket.shrinks:
@@ -166,10 +163,9 @@ class Decayed(DecayOptimizer):
 
     def _left_to_the_inner_step(self, group: Group, buckets: list[Bucket]) -> Group | None:
         """The settings, if there are any, under which the inner optimizer applies this step's decay."""
-        inner = type(self.optimizer)
-        settings = _SHRINK_FOR_FREE.get(f"{inner.__module__}.{inner.__name__}")
+        settings = settings_that_shrink(self.optimizer, group)
         is_plain = len(buckets) == 1 and not (group["cautious_decay"] or buckets[0].anchors)
-        if not (is_plain and settings and settings.keys() <= group.keys()):
+        if not (is_plain and settings):
             return None
         weight_decay = as_weight_decay(buckets[0].share, float(group["lr"]))
         return settings | {"weight_decay": weight_decay} if weight_decay else None
@@ -199,8 +195,8 @@ class Decayed(DecayOptimizer):
         for name, param in zip(names, self._params(), strict=False):
             state = dict(states.pop(name, {}))
             own[param] = {key: state.pop(key) for key in _STATE_KEYS if key in state}
-            if "init" in own[param]:
-                own[param]["init"] = own[param]["init"].to(param.device, param.dtype, copy=True)
+            for key in own[param].keys() - {"owed"}:
+                own[param][key] = own[param][key].to(param.device, param.dtype, copy=True)
             if state:
                 states[name] = state
         self.optimizer.load_state_dict(state_dict | {"state": states, "param_groups": _saved(groups)})
@@ -231,7 +227,11 @@ def _l2_in_gradients(bucket: Bucket, sign: int) -> Iterator[None]:
 
 @torch.no_grad()
 def _shrink_after_update(bucket: Bucket, before: list[Tensor], cautious: bool) -> None:
-    """Undo the inner optimizer's update, shrink, and redo it. A cautious mask needs to know the update."""
+    """Remove a share of the weights as they were `before` the inner optimizer's update."""
+    if not (cautious or bucket.anchors):
+        torch._foreach_add_(bucket.params, before, alpha=-bucket.share)
+        return
+    # Undo the update, shrink, and redo it.
     updates = torch._foreach_sub(before, bucket.params)
     torch._foreach_copy_(bucket.params, before)
     torch._foreach_copy_(before, updates)

@@ -46,6 +46,8 @@ class FusedOptimizer(DecayOptimizer, ABC):
 
     def add_param_group(self, param_group: Group) -> None:
         self.check_group(self.defaults | param_group)
+        if "peak_lr" not in param_group:
+            self._require_peak_fits(self.defaults | param_group, self.param_groups)
         super().add_param_group(param_group)
         self._start(param_group)
 

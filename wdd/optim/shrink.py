@@ -58,15 +58,23 @@ def as_weight_decay(share: Any, lr: float) -> float | None:
 
 @contextmanager
 def centred(bucket: Bucket) -> Iterator[None]:
-    """Inside this block the weights hold θ − θ₀, so that ordinary decay pulls them toward θ₀."""
+    """Inside this block the weights hold θ − θ₀, so that ordinary decay pulls them toward θ₀.
+
+    Near θ₀, a shrink of θ − θ₀ is far below θ's last digit. So what rounding drops when θ₀ is added back is
+    kept in the state, as `lost`, and is put back the next time (Kahan summation).
+    """
     if not (bucket.anchors and (bucket.shrinks or bucket.l2)):
         yield
         return
-    torch._foreach_sub_(bucket.params, bucket.anchors)
+    weights, anchors, lost = bucket.params, bucket.anchors, bucket.column("lost")
+    torch._foreach_sub_(weights, anchors)
+    torch._foreach_add_(weights, lost)
     try:
         yield
     finally:
-        torch._foreach_add_(bucket.params, bucket.anchors)
+        torch._foreach_copy_(lost, weights)
+        torch._foreach_add_(weights, anchors)
+        torch._foreach_sub_(lost, torch._foreach_sub(weights, anchors))
 
 
 def with_l2(bucket: Bucket, weight_decay: float) -> list[Tensor]:

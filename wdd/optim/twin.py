@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wdd.decay.rules import Rule
-from wdd.monitor.wrappers import wrapped_by
 from wdd.optim.options import Group
 
 # These choose a kernel or a sign, never the decay, and some need a GPU.
@@ -128,6 +127,11 @@ def silenced() -> Iterator[None]:
 def is_plain(value: Any) -> bool:
     """Whether a value cannot change, so that a twin may share it with the original."""
     return value is None or isinstance(value, Real | str | Enum | torch.dtype | Rule)
+
+
+def wrapped_by(optimizer: Optimizer) -> Optimizer | None:
+    """The optimizer inside one such as Lookahead."""
+    return next((value for value in vars(optimizer).values() if isinstance(value, Optimizer)), None)
 
 
 def _build(optimizer: Optimizer, group: Group) -> Optimizer:
