@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -39,6 +40,12 @@ def test_blank_images(root, refusal, write_set, split, ruin):
     assert "images are blank" in refusal(write_set(root, {**GREY, split: (ruin(images), labels)}))
 
 
+def test_one_sound_image_does_not_hide_that_the_rest_are_blank(root, refusal):
+    write_folders(root, {split: (np.uint16(images) * 16, labels) for split, (images, labels) in GREY.items()})
+    write(root / "train/bee/sound.png", encode(GREY["train"][0][0]))
+    assert "training images are blank" in refusal(root)
+
+
 def test_a_blank_class_is_refused_and_a_few_blank_images_are_counted(root, load, refusal):
     write_folders(root, GREY)
     blank = encode(np.uint16(GREY["train"][0][0]))
@@ -71,6 +78,27 @@ def test_copies_of_training_images_are_counted_and_refused_past_half(root, load,
     assert "3 of the 6 test images are also training" in load(write_set(root, data)).summary["read"]
     images[3] = DATA["train"][0][3]
     assert "4 of the 6 test images are also training" in refusal(write_set(root, data))
+
+
+@pytest.mark.parametrize(
+    ("link", "target", "message"),
+    [
+        ("test/bee", "train/bee", "(most of those in the class 'bee')"),
+        ("train/bee", "train/ant", "class 'ant' are in another class too"),
+        ("Train", "train", "are the same split"),
+    ],
+)
+def test_a_folder_that_is_there_twice(root, refusal, link, target, message):
+    write_folders(root, {"train": random_split(18, seed=0), "test": random_split(18, seed=1)})
+    shutil.rmtree(root / link, ignore_errors=True)
+    (root / link).symlink_to(root / target)
+    assert message in refusal(root)
+
+
+def test_a_test_split_that_holds_the_training_split(root, refusal):
+    images, labels = random_split(30, seed=0)
+    write_parquet(root, {"train": (images[::4], labels[::4]), "test": (images, labels)})
+    assert "8 of the 30 test images are also training images" in refusal(root)
 
 
 def test_images_count_by_their_content_whatever_their_names(root, load):

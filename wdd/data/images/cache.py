@@ -23,7 +23,7 @@ from wdd.data.memory import require_host_memory
 from wdd.errors import require
 
 # Raise this whenever the same files would decode to something else, or be checked differently.
-FORMAT = 3
+FORMAT = 4
 
 # Height and width.
 Size = tuple[int, int]

@@ -8,6 +8,8 @@ from wdd.errors import require
 
 # Of 256. Values of up to 12 bits, saved in a 16-bit file, span no more than this.
 _FEWEST_SHADES = 16
+# Real data sets have a few duplicates, which can be most of a class of fewer images than this.
+_FEWEST_COPIES = 5
 _WHY_BLANK = (
     "Usual causes are values of 8 or 12 bits in a 16-bit file, and white drawings on a transparent ground, "
     "which is laid over white. Save the images with 8 bits, the full range and a ground of their own."
@@ -23,37 +25,57 @@ def check_labels(raw: RawData, subject: str) -> None:
 
 
 def check_pixels(train: Split, test: Split, classes: list[str], subject: str) -> list[str]:
-    """Refuse blank images, and a test split that repeats the training split. Return notes on milder cases."""
+    """Refuse blank images, and copies that would make the score meaningless. Return notes on milder cases."""
     blank = sum(
         _count_blank(split, classes, f"{subject}: the decoded {name} images")
         for name, split in (("training", train), ("test", test))
     )
-    trained_on = {hash(image.tobytes()) for image in train.images.numpy()}
-    repeated = sum(hash(image.tobytes()) in trained_on for image in test.images.numpy())
-    overlap = f"{repeated:,} of the {len(test):,} test images are also training images"
-    require(
-        repeated <= len(test) / 2,
-        f"{subject}: {overlap}, so the test error would be a training error. Give a test split of its own.",
+    trained_on, tested_on = (
+        np.array([hash(image.tobytes()) for image in split.images.numpy()]) for split in (train, test)
     )
-    return [f"blank images: {blank:,}"] * (blank > 0) + [overlap] * (repeated > 0)
+    is_repeated = np.isin(tested_on, trained_on)
+    overlap = f"{is_repeated.sum():,} of the {len(test):,} test images are also training images"
+    leaked = _class_of_mostly(is_repeated, test, classes, _FEWEST_COPIES)
+    where = "" if leaked is None else f" (most of those in the class {leaked!r})"
+    require(
+        max(is_repeated.mean(), np.isin(trained_on, tested_on).mean()) <= 0.5 and leaked is None,
+        f"{subject}: {overlap}{where}, so the test error would be a training error. Give a test split of its "
+        "own.",
+    )
+    pairs = np.unique(np.stack([trained_on, train.labels.numpy()], axis=1), axis=0)
+    pictures, labels_of_each = np.unique(pairs[:, 0], return_counts=True)
+    copied = _class_of_mostly(
+        np.isin(trained_on, pictures[labels_of_each > 1]), train, classes, _FEWEST_COPIES
+    )
+    require(
+        copied is None, f"{subject}: most training images of the class {copied!r} are in another class too."
+    )
+    return [f"blank images: {blank:,}"] * (blank > 0) + [overlap] * bool(is_repeated.any())
 
 
 def _count_blank(split: Split, classes: list[str], subject: str) -> int:
     """A blank image is all of one shade of grey. No class may consist mostly of them."""
     values, labels = split.images.numpy().reshape(len(split), -1), split.labels.numpy()
     darkest, lightest = values.min(axis=1), values.max(axis=1)
-    low, high = int(darkest.min()), int(lightest.max())
+    # Each class's typical range, so that a few sound images do not hide that the rest are blank.
+    by_class = np.split(np.argsort(labels), np.cumsum(np.bincount(labels))[:-1])
+    low = min(np.median(darkest[places]) for places in by_class if len(places))
+    high = max(np.median(lightest[places]) for places in by_class if len(places))
     require(
         high - low >= _FEWEST_SHADES,
-        f"{subject} are blank: their values run only from {low} to {high}, of 255.\n{_WHY_BLANK}",
+        f"{subject} are blank: most run only from {low:.0f} to {high:.0f}, of 255.\n{_WHY_BLANK}",
     )
     # In a set of plain colour swatches, a black or a white one is as good as any other.
     if all((image == image[0, 0]).all() for image in split.images.numpy()):
         return 0
     is_blank = darkest == lightest
-    is_mostly_blank = 2 * np.bincount(labels, weights=is_blank) > np.bincount(labels)
-    require(
-        not is_mostly_blank.any(),
-        f"{subject} of the class {classes[is_mostly_blank.argmax()]!r} are mostly blank.\n{_WHY_BLANK}",
-    )
+    name = _class_of_mostly(is_blank, split, classes)
+    require(name is None, f"{subject} of the class {name!r} are mostly blank.\n{_WHY_BLANK}")
     return int(is_blank.sum())
+
+
+def _class_of_mostly(marked: np.ndarray, split: Split, classes: list[str], fewest: int = 1) -> str | None:
+    """The first class, if any, in which over half of the images, and at least `fewest`, are marked."""
+    counts = np.bincount(split.labels.numpy(), weights=marked)
+    found = np.flatnonzero((2 * counts > np.bincount(split.labels.numpy())) & (counts >= fewest))
+    return classes[found[0]] if len(found) else None

@@ -44,11 +44,11 @@ class _Listing(NamedTuple):
 
 
 def find(folder: Path, entries: list[os.DirEntry[str]]) -> Iterator[Source]:
-    splits = {
-        entry.name.lower(): entry.path
-        for entry in entries
-        if entry.name.lower() in SPLIT_NAMES and is_folder(entry)
-    }
+    splits: dict[str, str] = {}
+    for entry in entries:
+        if (name := entry.name.lower()) in SPLIT_NAMES and is_folder(entry):
+            require(name not in splits, f"{splits.get(name)} and {entry.path} are the same split. Keep one.")
+            splits[name] = entry.path
     trains, tests = (
         filter(_has_images, (_list(splits[name]) for name in names if name in splits))
         for names in (TRAIN_NAMES, TEST_NAMES)
