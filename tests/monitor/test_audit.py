@@ -57,6 +57,13 @@ def test_a_sound_setup_is_three_lines():
     ]
 
 
+def test_groups_that_are_alike_share_a_line():
+    model = network()
+    optimizer = AdamW([{"params": [param]} for param in model.parameters()])
+    _, line = str(wdd.audit(optimizer, model)).split("\n\n")[0].splitlines()
+    assert "group0, group1 and 6 more" in line
+
+
 @pytest.mark.parametrize(
     "build",
     [

@@ -46,22 +46,18 @@ class Audit:
         alike: dict[tuple[str, ...], list[Row]] = defaultdict(list)
         for row in self.rows:
             timescale = row["timescale_steps"] and count(round(row["timescale_steps"]), "step")
-            cells = (
-                *(row[key] for key in ("status", "group", "rule", "weight_decay", "per_step")),
-                timescale,
-            )
+            cells = row["status"], row["rule"], row["weight_decay"], row["per_step"], timescale
             alike[tuple(map(_cell, cells))].append(row)
         table: list[tuple[str, ...]] = [_COLUMNS]
-        table += [
-            (*cells, f"{sum(row['elements'] for row in rows):,}", _names(rows))
-            for cells, rows in sorted(alike.items())
-        ]
+        for (status, *strength), rows in sorted(alike.items()):
+            elements = f"{sum(row['elements'] for row in rows):,}"
+            table.append((status, _listed(rows, "group"), *strength, elements, _listed(rows, "name")))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
         noted = {
             advice: [row for row in self.rows if note in row["notes"]] for note, advice in _ADVICE.items()
         }
-        notes = [f"{advice}: {_names(rows)}." for advice, rows in noted.items() if rows]
+        notes = [f"{advice}: {_listed(rows, 'name')}." for advice, rows in noted.items() if rows]
         return "\n".join(lines + (["", *notes] if notes else []))
 
 
@@ -105,9 +101,7 @@ def audit(optimizer: Optimizer, model: nn.Module) -> Audit:
             decay = reader.predict(places[param], param)
             row |= _strength(decay, listings[param])
             notes += _faults(decay, param, subjects[places[param]])
-            if row["status"] == "decayed" and (
-                name.rpartition(".")[2].startswith("bias") or name.endswith("_bias")
-            ):
+            if row["status"] == "decayed" and _is_bias(name):
                 notes.append("decayed bias")
             elif row["status"] == "decayed" and param in norms:
                 notes.append("decayed norm weight")
@@ -118,7 +112,8 @@ def audit(optimizer: Optimizer, model: nn.Module) -> Audit:
 def _strength(decay: Decay, listings: int) -> Row:
     shrink, weight_decay = decay.per_step, decay.step.weight_decay
     if not shrink and (not weight_decay or (shrink == 0 and decay.step.lr)):
-        return {"status": "exempt", "weight_decay": weight_decay, "per_step": shrink}
+        rule = None if decay.rule else "undetermined"
+        return {"status": "exempt", "rule": rule, "weight_decay": weight_decay, "per_step": shrink}
     if shrink and listings > 1:
         shrink = 1 - (1 - shrink) ** listings
     options = ["cautious"] * decay.cautious + ["toward init"] * decay.anchored
@@ -148,8 +143,13 @@ def _is_norm(module: nn.Module) -> bool:
     return "Norm" in type(module).__name__ and "Parametrized" not in type(module).__name__
 
 
-def _names(rows: list[Row]) -> str:
-    names = [row["name"] for row in rows]
+def _is_bias(name: str) -> bool:
+    """As in `bias`, `bias_hh_l0` and `in_proj_bias`."""
+    return "bias" in name.rpartition(".")[2].split("_")
+
+
+def _listed(rows: list[Row], key: str) -> str:
+    names = list(dict.fromkeys(_cell(row[key]) for row in rows))
     return ", ".join(names) if len(names) <= 3 else f"{names[0]}, {names[1]} and {len(names) - 2:,} more"
 
 

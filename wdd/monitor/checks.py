@@ -233,6 +233,7 @@ class _ReplayCheck:
                         kinds.setdefault((index, param.dtype, param.ndim), []).append((index, param))
         return [each for turn in zip_longest(*kinds.values()) for each in turn if each]
 
+    @none_if_it_raises  # quantised state, for one, cannot be cut
     def _take(self, index: int, param: Tensor) -> tuple[_Replay, dict[str, Any]] | None:
         stepper, weight = stepper_of(self._optimizer, index)[0], local_part(param).detach()
         corner = () if weight.numel() <= _WHOLE else (slice(32),) * min(2, weight.ndim)
