@@ -46,3 +46,9 @@ def test_a_pattern_that_matches_nothing_is_refused():
     model = nn.ModuleDict({"wpe": nn.Embedding(2, 2)})
     with pytest.raises(ValueError, match=r"'\*\.wpe\.\*' matches no parameter.*wpe\.weight"):
         wdd.decay_groups(model, exempt=["wpe.*", "*.wpe.*"])
+
+
+def test_a_model_may_list_its_exempt_parameters_in_an_attribute():
+    model = torch.nn.Linear(2, 2, bias=False)
+    model.no_weight_decay = {"weight"}
+    assert [group["name"] for group in wdd.decay_groups(model)] == ["exempt"]

@@ -85,6 +85,14 @@ def test_cautious_decay_in_parts_that_fit_the_cache():
     torch.testing.assert_close(pairs, torch.tensor([0.375, 1.125]).expand_as(pairs))
 
 
+@pytest.mark.parametrize("build", [wdd.SGD, decayed_sgd])
+def test_the_mask_sees_an_update_that_is_too_small_to_move_the_weights(build):
+    weight = ones(2, dtype=torch.bfloat16)
+    weight.grad[0], weight.grad[1] = 1, -1
+    build([weight], lr=1e-4, weight_decay=0.5, decay="absolute", cautious_decay=True).step()
+    assert weight.tolist() == [0.5, 1]
+
+
 def test_the_mask_holds_for_float16_values_whose_product_underflows():
     weight = torch.full((2,), 2**-13, dtype=torch.float16, requires_grad=True)
     weight.grad = torch.tensor([2**-13, -(2**-13)], dtype=torch.float16)

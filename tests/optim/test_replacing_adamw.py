@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
+from timm.scheduler import CosineLRScheduler
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim.lr_scheduler import CosineAnnealingLR, CyclicLR, LambdaLR
 
@@ -53,6 +54,15 @@ def test_a_peak_that_cannot_be_known_is_asked_for(build, schedule):
             run(decay)
     assert run("independent", peak_lr=1e-3) == pytest.approx(1e-4)
     assert (run("decoupled"), run("absolute")) == pytest.approx((1e-7, 1e-4))  # which need no peak
+
+
+@EACH
+def test_the_peak_follows_timms_layer_scale(build):
+    groups = [{"params": [ones()], "lr_scale": scale} for scale in (1.0, 0.1)]
+    optimizer = build(groups, lr=1e-3, weight_decay=0.5, decay="independent")
+    CosineLRScheduler(optimizer, t_initial=10)
+    optimizer.step()
+    assert [group["params"][0].item() for group in groups] == pytest.approx([0.5, 0.5])
 
 
 @EACH
@@ -162,10 +172,19 @@ class Capped(wdd.Rule):
         return step.weight_decay * min(step.peak_lr, self.limit * step.lr)
 
 
+class Staged(wdd.Rule):
+    def __init__(self, factors):
+        self._factors = factors
+
+    def per_step(self, step):
+        return step.weight_decay * self._factors.get(step.index, 0)
+
+
 @EACH
 @pytest.mark.parametrize(
     ("saved", "loading"),
     [
+        (Staged({0: 0.1}), Staged({0: 0.2})),
         (wdd.PowerRule(1, 0.5), wdd.PowerRule(0, 3)),
         (Capped(2), Capped(4)),
         ("fixed", Capped(2)),

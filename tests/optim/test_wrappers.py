@@ -140,6 +140,12 @@ def test_an_update_that_reads_the_weights_sees_them_before_the_decay(inner):
     torch.testing.assert_close(ours[0].weight, theirs[0].weight - 0.25 * start, atol=1e-12, rtol=0)
 
 
+def test_the_rule_of_one_of_wdds_optimizers_further_inside_does_not_win():
+    model = network()
+    inner = wdd.Combined([Muon(matrices(model), weight_decay=0), wdd.Adam(biases(model))])
+    assert [group["decay"] for group in wdd.Decayed(inner, 0.1, "fixed").param_groups] == ["fixed", "fixed"]
+
+
 def test_the_exempt_group_stays_exempt():
     optimizer = wdd.Decayed(AdamW(wdd.decay_groups(network()), weight_decay=0), weight_decay=0.1)
     assert [group["weight_decay"] for group in optimizer.param_groups] == [0.1, 0]

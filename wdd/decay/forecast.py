@@ -234,7 +234,10 @@ def forecast(
 
 
 def _is_safe_throughout(run: Forecast) -> bool:
-    """A short cut for a sweep's many settings: a power rule's d is largest at the highest lr and λ."""
+    """Whether d is known to stay under 1 without visiting the steps, which a large sweep has no time for.
+
+    A power rule's d is largest at the highest lr and λ.
+    """
     if isinstance(run.rule, PowerRule):
         with suppress(DecayTooStrongError):  # the run may never have both at once
             checked_per_step(run.rule, Step.at_peak(run.highest_weight_decay, run.lr))

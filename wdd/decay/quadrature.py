@@ -10,7 +10,7 @@ from wdd.decay.schedules import Schedule
 
 _BLOCKS = 2048
 _LARGEST_MOVE = 1 / 16  # of s within a block
-# Where lr restarts very often, a few cycles in each slice of the run stand for the whole slice.
+# Where lr restarts very often, the run is cut into slices, and each is estimated from a few of its cycles.
 _SLICES, _CYCLES = 8, 6
 
 
@@ -60,7 +60,7 @@ def nodes(
 def _stretches(
     schedule: Schedule, steps_per_epoch: int | None, total_steps: int, steps: range
 ) -> Iterator[tuple[range, float]]:
-    """Parts of `steps` over which s moves one way only, each with how many like it it stands for."""
+    """Parts of `steps` over which s moves one way only, each with the factor on its steps' weights."""
 
     def around(step: int) -> range:
         stretch = schedule.stretch(step, steps_per_epoch, total_steps)

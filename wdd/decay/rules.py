@@ -98,8 +98,12 @@ class Rule(ABC):
         """
         if self in RULES.values():
             return self.name
-        names = inspect.signature(type(self)).parameters
-        arguments = [f"{name}={_as_text(getattr(self, name))}" for name in names if hasattr(self, name)]
+        arguments = [
+            f"{name}={_as_text(getattr(self, attribute))}"
+            for name in inspect.signature(type(self)).parameters
+            for attribute in (name, f"_{name}")
+            if hasattr(self, attribute)
+        ]
         return f"{self.name}({', '.join(arguments)})"
 
     @property
@@ -111,6 +115,8 @@ def _as_text(argument: Any) -> str:
     """Text that is the same in every process, which the `repr` of a function or an object is not."""
     if isinstance(argument, Rule):
         return argument.signature
+    if isinstance(argument, dict):
+        return _as_text(sorted(map(_as_text, argument.items())))
     if isinstance(argument, list | tuple):
         return f"[{', '.join(map(_as_text, argument))}]"
     if isinstance(argument, Real):

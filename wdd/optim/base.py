@@ -11,7 +11,7 @@ from torch import Tensor
 from wdd.decay.rules import Rule, Step, as_rule, checked_per_step
 from wdd.errors import InputError, require
 from wdd.optim.buckets import Bucket, States, bucketed, is_sharded, local
-from wdd.optim.options import Group, check_options, loaded_group, peak_lr
+from wdd.optim.options import Group, check_options, layer_scale, loaded_group, peak_lr
 from wdd.optim.shrink import settle
 
 Closure = Callable[[], Any]
@@ -48,11 +48,11 @@ class DecayOptimizer(torch.optim.Optimizer):
 
     def _require_peak_fits(self, new: Group, earlier: list[Group]) -> None:
         """The optimizer's `peak_lr` cannot be the peak of groups that start at different learning rates."""
-        peak, lr = self.defaults["peak_lr"], float(new["lr"])
+        peak, lr = self.defaults["peak_lr"], float(new["lr"]) * layer_scale(new)
         if peak is None or not _reads_peak(as_rule(new["decay"]), Step.at_peak(1e-3, 1e-3), 2e-3):
             return
         for other in earlier:
-            first = float(other.get("first_lr", other["lr"]))
+            first = float(other.get("first_lr", other["lr"])) * layer_scale(other)
             require(
                 other["peak_lr"] != peak or first == lr,
                 f"peak_lr {peak:g} would hold for groups that start at lr {first:g} and at lr {lr:g}: give "

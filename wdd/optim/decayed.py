@@ -98,7 +98,7 @@ class Decayed(DecayOptimizer):
 
     @property
     def _decay_state(self) -> States:
-        return self._own_state  # kept apart, since optimizers take a non-empty state for one they have set up
+        return self._own_state  # in the inner state, our keys would stop it from creating its own
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)
@@ -116,6 +116,8 @@ class Decayed(DecayOptimizer):
 
     def _options_for(self, group: Group) -> Group:
         """A group may carry options for `Decayed`, under names that the inner optimizer does not use."""
+        if "step_index" in group:  # its options are those of another of wdd's optimizers
+            return dict(self._options)
         names = self._options.keys() - self.optimizer.defaults.keys() - {"weight_decay"}
         return self._options | {key: group[key] for key in names if key in group}
 
@@ -149,13 +151,17 @@ class Decayed(DecayOptimizer):
         """Decay a group now, or after the inner step, or return settings that make the inner step do it."""
         if settings := self._left_to_the_inner_step(group, buckets):
             return settings
-        cautious = group["cautious_decay"]
+        cautious, ignores_weights = group["cautious_decay"], ignores_the_weights(self.optimizer)
         for bucket in buckets:
             if bucket.l2:
                 afterwards.enter_context(_l2_in_gradients(bucket, -1 if group.get("maximize") else 1))
-            elif bucket.shrinks and (cautious or not ignores_the_weights(self.optimizer)):
+            elif bucket.shrinks and (cautious or not ignores_weights):
                 before = [param.clone() for param in bucket.params]
-                afterwards.callback(_shrink_after_update, bucket, before, cautious)
+                if (
+                    ignores_weights
+                ):  # it then leaves its whole update, of which θ's rounding would hide a part
+                    torch._foreach_zero_(bucket.params)
+                afterwards.callback(_shrink_after_update, bucket, before, cautious, from_zero=ignores_weights)
             elif bucket.shrinks:
                 with centred(bucket):
                     shrink(bucket.params, bucket.share)
@@ -226,13 +232,13 @@ def _l2_in_gradients(bucket: Bucket, sign: int) -> Iterator[None]:
 
 
 @torch.no_grad()
-def _shrink_after_update(bucket: Bucket, before: list[Tensor], cautious: bool) -> None:
+def _shrink_after_update(bucket: Bucket, before: list[Tensor], cautious: bool, from_zero: bool) -> None:
     """Remove a share of the weights as they were `before` the inner optimizer's update."""
     if not (cautious or bucket.anchors):
         torch._foreach_add_(bucket.params, before, alpha=-bucket.share)
         return
     # Undo the update, shrink, and redo it.
-    updates = torch._foreach_sub(before, bucket.params)
+    updates = torch._foreach_neg(bucket.params) if from_zero else torch._foreach_sub(before, bucket.params)
     torch._foreach_copy_(bucket.params, before)
     torch._foreach_copy_(before, updates)
     with centred(bucket):

@@ -93,7 +93,10 @@ class FusedOptimizer(DecayOptimizer, ABC):
                     state[key] = torch.zeros_like(param)
 
     def _can_skip_on_device(self) -> bool:
-        """The host never learns of such a skip, so a rule that might count the steps has to wait for it."""
+        """Whether the kernel may skip an overflowed step without telling the host.
+
+        `step_index` then counts that step too, so only the rules that are known not to read it allow this.
+        """
         return all(as_rule(group["decay"]) in RULES.values() for group in self.param_groups)
 
     def _buckets(self, group: Group) -> list[Bucket]:

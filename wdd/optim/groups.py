@@ -70,8 +70,9 @@ def matching(names: Collection[str], patterns: str | Iterable[str], what: str = 
 
 def _listed_by(module: Any) -> Iterator[nn.Parameter]:
     """The parameters that a module itself says not to decay. It may list some that it does not have."""
-    patterns = [*getattr(module, "no_weight_decay", tuple)()]
-    patterns += [f"*{word}*" for word in getattr(module, "no_weight_decay_keywords", tuple)()]
+    listed = (getattr(module, name, None) for name in ("no_weight_decay", "no_weight_decay_keywords"))
+    names, words = ((each() if callable(each) else each) or () for each in listed)
+    patterns = [*names, *(f"*{word}*" for word in words)]
     for name, param in module.named_parameters(remove_duplicate=False) if patterns else ():
         if any(fnmatchcase(name, pattern) for pattern in patterns):
             yield param

@@ -22,10 +22,18 @@ def decay_options(*values: Any) -> Group:
 
 def peak_lr(group: Group) -> float:
     """α: the user's `peak_lr`, or else the peak that a scheduler has recorded, or else lr at construction."""
-    for key in ("peak_lr", "max_lr", "initial_lr"):
-        if group.get(key) is not None:
-            return float(group[key])
-    return group["first_lr"]
+    if group["peak_lr"] is not None:
+        return float(group["peak_lr"])
+    recorded = (group[key] for key in ("max_lr", "initial_lr", "first_lr") if group.get(key) is not None)
+    return float(next(recorded)) * layer_scale(group)
+
+
+def layer_scale(group: Group) -> float:
+    """timm's schedulers, and MAE's, multiply a group's lr by its `lr_scale` when they set it.
+
+    Other code only stores that key. If a factor under 1 was not meant, lr passes the peak and is refused.
+    """
+    return min(1.0, group.get("lr_scale", 1.0))
 
 
 def require_range(name: str, value: Any, below: float = math.inf) -> None:
@@ -86,7 +94,7 @@ def loaded_group(own: Group, saved: Group, steps_taken: int) -> Group:
 
 
 def _from_format_1(saved: Group) -> Group:
-    """There `peak_lr` is lr at construction. It stays the peak if a scheduler started below it."""
+    """In format 1, `peak_lr` held lr at construction. It stays the peak if a scheduler started below it."""
     first = saved["peak_lr"]
     is_peak = "max_lr" not in saved and saved.get("initial_lr", first) < first
     return saved | {"first_lr": first, "peak_lr": first if is_peak else None}

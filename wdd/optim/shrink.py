@@ -87,7 +87,8 @@ def with_l2(bucket: Bucket, weight_decay: float) -> list[Tensor]:
 def settle(owed: Any, share: Any, dtype: torch.dtype) -> tuple[Any, Any]:
     """Add this step's d, `share`, to the decay still `owed`. Returns what to apply now, and what is left.
 
-    The smallest shrink that rounds well is applied when half of it is due, so the error swings about zero.
+    A d too small for `dtype` is saved up. The smallest shrink that rounds well is applied once half of it is
+    due, which leaves a negative amount owed, so the error swings about zero.
     There are no branches, so that the arguments can be floats or device tensors.
 
     >>> settle(0.0, 1e-8, torch.float32)

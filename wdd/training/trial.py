@@ -56,7 +56,7 @@ def kept_per_example(network: nn.Module, step: Step, batch: Batch) -> int:
         trial = copy.deepcopy(network, {id(param): param for param in network.parameters()})
         for module in trial.modules():
             if isinstance(module, _BatchNorm):
-                module.eval()  # it keeps as much, and can take one example
+                module.eval()  # in training mode it would keep as much, but refuse a single example
         with torch.random.fork_rng(devices=[]):
             one, two = (_kept(trial, step, batch, count) for count in (1, 2))
     except Exception:  # a real fault shows in training

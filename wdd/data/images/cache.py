@@ -93,7 +93,7 @@ def _checksum(path: Path) -> int:
 
 def _write(entry: Path, decoded: Decoded) -> None:
     pixels = entry.with_name(f"{decoded.fingerprint}.pt")
-    # The entries in a folder all describe its one file of pixels, so any of them tells if that is whole.
+    # A folder has one file of pixels, so reading any entry beside it checks that file for damage.
     other = next(entry.parent.glob("*.json"), None)
     if not (pixels.exists() and other and _read(other)):
         for outdated in entry.parent.iterdir():
