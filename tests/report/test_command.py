@@ -53,9 +53,12 @@ def test_a_sweep_gets_a_page_every_figure_and_tables(tmp_path, capsys):
     page = Page(sweep / "report/index.html")
     assert page.tags.count("img") == 6
     assert page.tags.index("p") < page.tags.index("img") < page.tags.index("table")
-    assert opening in page.text
+    assert opening in " ".join(page.text.split())
     assert all(address.startswith(("#", "data:image/png")) for address in page.addresses)
     for words in (
+        "On the Pitfalls of Weight Decay Decoupling",
+        "decay is fixed (stays at full strength as lr falls), not decoupled (falls with lr)",
+        "the setting that was best on other seeds, so it need not be",
         "claim 1",
         "claim 2 does not hold",
         "claim 3",

@@ -30,6 +30,16 @@ def rows(table, *columns):
         ({"trainer__callbacks": [{"class_path": "my.Pruning"}]}, "trainer.callbacks is Pruning(), not none"),
         ({"groups__head__lr_scale": 0.5}, "groups.head.lr_scale is 0.5, not none"),
         ({"model__network": "my.net"}, "model.network is my.net, not none"),
+        (
+            {"groups": ["head"], "groups__head__match": "fc.*"},
+            "groups.head.match is fc.*, not none",
+        ),
+        (
+            {"optimizer": "wdd.Decayed", "optimizer__optimizer": "my.Lion"},
+            "optimizer is wdd.Decayed(my.Lion), not wdd.Adam",
+        ),
+        ({"decay_schedule__until": 0.9}, "decay_schedule.until is 0.9, not none"),
+        ({"ranks": 3}, "ranks is 3, not 1"),
         ({"weight_decay": 3}, "λ is 3, not 0.1"),
     ],
 )
@@ -165,6 +175,13 @@ def test_a_diverged_run_ranks_below_every_finished_one(tmp_path, finished):
         assert "b is worse than a (b diverged in 2 of 2 runs)" in report.conclusions(runs)
 
 
+def test_a_tasks_own_error_need_not_be_a_share(tmp_path):
+    runs = study(tmp_path, arm("a", 100 * BASE), arm("b", [None] * 4, lr=0.1), arm("c", 100 * WORSE, lr=0.2))
+    text = report.conclusions(runs)
+    assert "b is worse than a (b diverged in 4 of 4 runs)" in text
+    assert "c is worse than a (by 5 in test error)" in text
+
+
 def test_a_logged_loss_picks_the_best_setting_and_any_other_tag_is_read_at_the_tasks_best(tmp_path):
     def cell(name, errors, loss, norm, lr):
         return arm(name, errors, {"logged": {"test/loss": loss, "grad_norm/loss": norm}}, lr=lr)
@@ -175,7 +192,7 @@ def test_a_logged_loss_picks_the_best_setting_and_any_other_tag_is_read_at_the_t
     assert report.compare(runs, metric="test/loss")["difference"].tolist() == [1]
     assert report.compare(runs, metric="grad_norm/loss")["difference"].tolist() == [20]
     assert (
-        "With b at its best and a untuned, b is higher than a (by 20 in grad_norm/loss)"
+        "With b at its best lr and a untuned, b is higher than a (by 20 in grad_norm/loss)"
         in report.conclusions(runs, metric="grad_norm/loss")
     )
 
@@ -233,11 +250,108 @@ def test_the_opening_says_whether_the_first_claim_holds(tmp_path, weak, strong, 
     )
 
 
+def test_a_tie_where_decay_is_negligible_is_called_that(tmp_path):
+    def rules(weight_decay, gap):
+        fixed = arm("adamw_fwd", WORSE - 0.05 + gap, decay="fixed", weight_decay=weight_decay)
+        return arm("adamw", BASE, weight_decay=weight_decay) + fixed
+
+    text = report.conclusions(study(tmp_path / "both", rules(1e-5, 0), rules(30, 0.3)))
+    assert "perform alike, holds only where decay is negligible." in text
+    text = report.conclusions(study(tmp_path / "weak", rules(1e-5, 0)))
+    assert "no different from AdamW in test error, but decay is negligible in both." in text
+    assert text.endswith("perform alike, is not tested, since decay is negligible.")
+    schedules = arm("a", BASE, weight_decay=0), arm("b", BASE, weight_decay=0, schedule__shape="constant")
+    assert "decay" not in report.conclusions(study(tmp_path / "schedules", *schedules))
+
+
+@pytest.mark.parametrize(
+    ("weight_decays", "status"),
+    [
+        ([0.1], "does not hold as run, but is only tested by tuning λ for both"),
+        ([1e-6, 1e-5], "is not tested, since decay is negligible in every run of AdamW"),
+        ([1e-5, 0.1], "does not hold"),
+    ],
+)
+def test_the_second_claim_needs_decay_that_acts_and_is_tuned(tmp_path, weight_decays, status):
+    arms = [
+        arm("adamw", BASE, weight_decay=wd) + arm("adam", WORSE, decay="l2", weight_decay=wd)
+        for wd in weight_decays
+    ]
+    assert f"the two is small, {status}." in report.conclusions(study(tmp_path, *arms))
+
+
+@pytest.mark.parametrize(
+    ("effect_of_decay", "status"),
+    [
+        (0.002, "is not tested, since λ hardly changes the best test error of Adam with L2 or AdamW."),
+        (0.05, "holds. Tuning lr and λ one at a time loses 0 points with Adam with L2 and 0 points with"),
+    ],
+)
+def test_the_third_claim_needs_a_grid_on_which_both_axes_matter(tmp_path, effect_of_decay, status):
+    arms = [
+        arm(name, scores + lr + effect_of_decay * wd, decay=decay, lr=lr, weight_decay=wd)
+        for name, decay, scores in (("adam", "l2", BASE), ("adamw", "decoupled", WORSE))
+        for lr in (0.001, 0.1)
+        for wd in (0.1, 1)
+    ]
+    runs = study(tmp_path, *arms)
+    text, is_flat = report.conclusions(runs), "not tested" in status
+    assert f"makes tuning easier, {status}" in text
+    assert text.startswith("With each at its best lr and λ, ")
+    assert ("all score alike, so try a wider range" in text) == is_flat
+    assert ("no test of the claim" in report.verdicts(runs)["notes"].iloc[-1]) == is_flat
+
+
+@pytest.mark.parametrize(
+    ("gaps", "opening"),
+    [
+        ([-0.02, 0.01, -0.012, 0.014], "It is undecided whether b differs from a. So far the test error of"),
+        ([-0.008, -0.01, -0.012, -0.006], "b has a lower test error than a (by 0.9 points), but perhaps"),
+    ],
+)
+def test_only_a_verdict_says_better_or_worse(tmp_path, gaps, opening):
+    runs = study(tmp_path, arm("a", BASE), arm("b", BASE + np.array(gaps), lr=0.1))
+    text = report.conclusions(runs)
+    assert text.startswith(opening)
+    assert "better" not in text + report.compare(runs)["notes"][0]
+
+
+def test_the_seeds_needed_name_the_setting_that_they_may_decide(tmp_path):
+    noise = np.array([0.01, -0.01, 0.01, -0.01])
+    arms = [
+        arm("adamw", BASE, weight_decay=wd) + arm("adamw_fwd", BASE + gap, decay="fixed", weight_decay=wd)
+        for wd, gap in {0.1: noise + 0.01, 1: noise, 30: WORSE - BASE}.items()
+    ]
+    assert "seeds per method may decide it at λ = 1." in report.conclusions(study(tmp_path, *arms))
+
+
+@pytest.mark.parametrize(
+    ("own", "has_one_share"),
+    [
+        ({"weight_decay": 0, "lr_scale": 10}, True),
+        ({"lr_scale": 1}, True),
+        ({"weight_decay": 3}, False),
+        ({"lr_scale": 10}, False),
+        ({"optimizer": "torch.optim.Muon"}, False),
+    ],
+)
+def test_decay_is_not_called_negligible_beside_a_group_that_decays_apart(tmp_path, own, has_one_share):
+    flags = {f"groups__head__{flag}": value for flag, value in own.items()}
+    runs = study(tmp_path, arm("a", BASE, weight_decay=1e-3, groups=["head"], **flags))
+    assert report.cells(runs)["negligible"].tolist() == [has_one_share]
+
+
+@pytest.mark.parametrize("flag", ["trainer.max_epochs", "trainer.limit_train_batches", "ranks"])
+def test_more_training_is_not_tuning(tmp_path, flag):
+    runs = study(tmp_path, arm("a", WORSE, **{flag: 2}), arm("a", BASE, **{flag: 4}))
+    assert rows(report.compare(runs), "method", "verdict") == [(f"a ({flag} = 4)", "different")]
+
+
 def test_an_open_question_says_how_to_close_it(tmp_path):
     noisy = BASE + np.array([0.01, -0.01, 0.012, -0.008])
     runs = study(tmp_path, arm("a", BASE), arm("a", WORSE, lr=0.1), arm("b", WORSE), arm("b", noisy, lr=0.1))
     text = report.conclusions(runs)
-    assert f"about {report.compare(runs)['seeds_needed'][0]} seeds in all would decide" in text
+    assert f"about {report.compare(runs)['seeds_needed'][0]} seeds per method may decide it" in text
     assert "The best lr was the lowest tried for a (0.001): try a lower lr." in text
     assert "The best lr was the highest tried for b (0.1): try a higher lr." in text
 

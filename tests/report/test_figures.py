@@ -146,6 +146,28 @@ def test_the_answers_figure_shows_the_intervals_of_the_tables(rules):
     assert verdicts == ["no different", "worse", "no different"]
 
 
+def test_a_built_in_rule_has_one_colour_in_every_study(rules, runs):
+    def colours(study):
+        key = report.line_plots(study)[-1].legends[0]
+        pairs = zip(key.get_texts(), key.legend_handles, strict=True)
+        return {text.get_text().partition(",")[0]: line.get_color() for text, line in pairs}
+
+    assert colours(rules)["AdamW"] == colours(runs)["AdamW"]  # the first arm of one, and the second
+    assert len(set(colours(rules).values())) == 3
+
+
+def test_figure_1a_shows_a_method_with_another_lr_at_the_same_decay(tmp_path):
+    errors = {("decoupled", 1e-3): 0.3, ("fixed", 1e-3): 0.8, ("corrected", 1e-4): 0.3}
+    grid = [
+        (settings(decay, lr, wd, seed), (strong if wd == 3 else 0.2) + seed / 1000)
+        for (decay, lr), strong in errors.items()
+        for wd in (0.1, 3)
+        for seed in range(3)
+    ]
+    figure = report.line_plots(wdd.load_runs(write_sweep(tmp_path, grid)))[0]
+    assert {label.partition(", ")[2] for label in legend(figure)} == {"λ = 3"}
+
+
 def test_at_one_columns_width_each_figure_holds_its_one_legend_and_its_titles(rules, runs):
     figures = [
         *report.comparison_plots(rules, width=3.25),

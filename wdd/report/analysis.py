@@ -30,11 +30,17 @@ class Separability:
 
 @dataclass(frozen=True)
 class Best:
-    """A method's best cell. `held_out` is the score to expect of tuning, on seeds that took no part in it."""
+    """A method's best cell.
+
+    Attributes:
+        held_out: The score to expect of tuning, on seeds that took no part in it.
+        flat_axes: The axes that hardly change the score, so that their best value is luck.
+    """
 
     method: Method
     held_out: Estimate
     command: str
+    flat_axes: list[str]
 
     @property
     def edges(self) -> dict[str, str]:
@@ -50,8 +56,10 @@ class Best:
         """Which way to extend the grid on one of `edges`."""
         if self.edges[flag] == "highest":
             return f"try a higher {symbol(flag)}"
+        if flag in self.flat_axes:
+            return "all score alike, so try a wider range"
         if flag == WEIGHT_DECAY and self.method.best.negligible:
-            return "a lower λ would hardly decay at all, so try one between it and the next"
+            return "it hardly decays, so try one between it and the next"
         return f"try a lower {symbol(flag)}"
 
 
@@ -124,7 +132,8 @@ def _best(experiment: Experiment, root: Path) -> Iterator[Best]:
             (scores,) = paired_scores(method.cells)
             is_fair = cell in scores.cells and len(scores.values) > 1
             held_out = scores.outcome().estimate() if is_fair else Estimate()
-            yield Best(method, held_out, _command(method, RunFolder(root / finished[0].folder)))
+            flat = [axis for axis in method.axes if experiment.is_flat(method, axis)]
+            yield Best(method, held_out, _command(method, RunFolder(root / finished[0].folder)), flat)
 
 
 def _command(method: Method, run: RunFolder) -> str:

@@ -6,18 +6,19 @@ from collections.abc import Iterator
 from wdd.decay.wording import count
 from wdd.report.analysis import Analysis
 from wdd.report.claims import Claim
-from wdd.report.comparison import Comparison, Gap, outlook
+from wdd.report.comparison import NEGLIGIBLE, Comparison, Gap, outlook
 from wdd.report.grid import Experiment
-from wdd.report.sorting import group
+from wdd.report.sorting import differences, group
 from wdd.report.wording import describe, listed, setting, symbol
 from wdd.runs.tables import Runs
 
+PAPER = "On the Pitfalls of Weight Decay Decoupling"
 _ORDINALS = {1: "first", 2: "second", 3: "third"}
 _MOST_LISTED = 3
 
 
-def answer(analysis: Analysis) -> list[str]:
-    """A short paragraph for each leading comparison, with the claims that it bears on."""
+def answer(analysis: Analysis) -> list[list[str]]:
+    """A paragraph of sentences for each leading comparison, with the claims that it bears on."""
     claims, paragraphs = list(analysis.claims), []
     opening = f"In this study of {analysis.experiment.setup}, the"
     for lead in analysis.leads:
@@ -27,18 +28,18 @@ def answer(analysis: Analysis) -> list[str]:
             sentences.append(_claim(opening, claim, "the two"))
             claims.remove(claim)
             opening = "The"
-        paragraphs.append(" ".join(sentences))
+        paragraphs.append(sentences)
     for claim in claims[:_MOST_LISTED]:
-        paragraphs.append(_claim(opening, claim))
+        paragraphs.append([_claim(opening, claim)])
         opening = "The"
     shown = {method for lead in analysis.leads for method in lead.methods}
     if others := [each.at_best for each in analysis.comparisons if each.method not in shown]:
         tally = Counter(gap.reading for gap in others)
         readings = listed(f"{number} {reading}" for reading, number in tally.most_common())
         paragraphs.append(
-            f"The tables compare {len(others)} more with {others[0].baseline.title}: {readings}."
+            [f"The tables compare {len(others)} more with {others[0].baseline.title}: {readings}."]
         )
-    return paragraphs or [_lone_method(analysis)]
+    return paragraphs or [[_lone_method(analysis)]]
 
 
 def advice(analysis: Analysis) -> Iterator[str]:
@@ -59,7 +60,8 @@ def as_text(analysis: Analysis, titled: bool) -> list[str]:
     """The answer, the notices and the advice, as paragraphs."""
     experiment = analysis.experiment
     remarks = " ".join([*experiment.notices, *advice(analysis)])
-    return list(filter(None, [f"== {experiment.title}" if titled else "", *answer(analysis), remarks]))
+    title = f"== {experiment.title}" if titled else ""
+    return list(filter(None, [title, *map(" ".join, answer(analysis)), remarks]))
 
 
 def not_ended(runs: Runs, analyses: list[Analysis]) -> str:
@@ -86,38 +88,60 @@ def _of_metric(experiment: Experiment, difference: float) -> str:
 def _sentences(comparison: Comparison, by_setting_first: bool) -> list[str]:
     method, baseline, at_best = comparison.method.title, comparison.baseline.title, comparison.at_best
     if not comparison.is_tuned:
-        return [_verdict(at_best)]
-    fixed, varied = sorted((comparison.method, comparison.baseline), key=lambda side: bool(side.axes))
-    how = "each at its best" if fixed.axes else f"{varied.title} at its best and {fixed.title} untuned"
-    tuned = _verdict(at_best, f"With {how}, ")
+        return _verdict(at_best)
+    tuned = _verdict(at_best, f"With {_how_tuned(comparison)}, ")
     parts = [gap for gap in comparison.by_setting if gap.verdict != "no verdict"]
     if by_setting_first and any(gap.verdict != "inconclusive" for gap in parts):
-        first = f"{method} is {_by_setting(parts, baseline)}."
-        # That the best settings differ is news. That they tie, as some other setting does, is not.
+        sentences = [f"{method} is {_by_setting(parts, baseline)}."]
+        if undecided := [gap for gap in parts if gap.verdict == "inconclusive"]:
+            sentences.append(_sentence(outlook(undecided)))
+        # The best settings get a sentence too, unless it would only repeat a tie or a doubt.
         is_news = at_best.verdict == "different" or at_best.verdict not in {gap.verdict for gap in parts}
-        return [first, tuned] if is_news else [first]
+        return sentences + tuned if is_news else sentences
     if contrary := comparison.contrary:
-        return [tuned, f"At equal settings it is {_by_setting(contrary, baseline)}."]
-    return [tuned]
+        return [*tuned, f"At equal settings it is {_by_setting(contrary, baseline)}."]
+    return tuned
 
 
-def _verdict(gap: Gap, opening: str = "") -> str:
-    """A sentence on one gap."""
-    subject, baseline = f"{opening}{gap.method.title}", gap.baseline.title
+def _how_tuned(comparison: Comparison) -> str:
+    """It names the axes, since "at its best" alone would suggest that lr was tuned too."""
+    sides = (comparison.method, comparison.baseline)
+    own, other = (
+        f"at its best {listed(map(symbol, side.axes))}" if side.axes else "untuned" for side in sides
+    )
+    return f"each {own}" if own == other else f"{sides[0].title} {own} and {sides[1].title} {other}"
+
+
+def _sentence(words: str) -> str:
+    return f"{words[0].upper()}{words[1:]}."
+
+
+def _verdict(gap: Gap, opening: str = "") -> list[str]:
+    """A sentence on one gap and, if it is still open, another on how to decide it."""
+    subject, baseline, metric = f"{opening}{gap.method.title}", gap.baseline.title, gap.experiment.metric
     if gap.verdict == "equivalent":
-        return f"{subject} is no different from {baseline} in {gap.experiment.metric.name}."
+        idle = f", but {NEGLIGIBLE} in both" if gap.is_negligible and _is_about_decay(gap) else ""
+        return [f"{subject} is no different from {baseline} in {metric.name}{idle}."]
     if gap.verdict == "different":
-        return f"{subject} is {gap.direction} than {baseline} ({_size(gap)})."
+        return [f"{subject} is {gap.reading} than {baseline} ({_size(gap)})."]
     if gap.verdict == "no verdict":
         unjudged = f"{subject} cannot be judged against {baseline}"
         if gap.difference.seeds == 1 and not any(gap.diverged):
-            return f"{unjudged} on one seed ({_lean(gap)}): run at least three."
-        return f"{unjudged}: {_divergence(gap) or gap.remarks[0]}."
+            return [f"{unjudged} on one seed.", f"{_so_far(gap)}: run at least three seeds."]
+        return [f"{unjudged}: {_divergence(gap) or gap.remarks[0]}."]
     if gap.has_clear_sign and not any(gap.diverged):
-        doubt = f"but perhaps by too little to matter: {outlook([gap])}"
-        return f"{subject} is {gap.direction} than {baseline} ({_size(gap)}), {doubt}."
-    question = f"whether {gap.method.title} differs from {baseline} ({_divergence(gap) or _lean(gap)})"
-    return f"{opening}{'it' if opening else 'It'} is undecided {question}: {outlook([gap])}."
+        ahead = f"has a {gap.direction} {metric.name} than {baseline}"
+        doubt = f"(by {metric.amount(gap.difference.mean)}), but perhaps by too little to matter"
+        return [f"{subject} {ahead} {doubt}.", _sentence(outlook([gap]))]
+    return [
+        _sentence(f"{opening}it is undecided whether {gap.method.title} differs from {baseline}"),
+        f"{_divergence(gap) or _so_far(gap)}; {outlook([gap])}.",
+    ]
+
+
+def _is_about_decay(gap: Gap) -> bool:
+    own, other = differences([gap.method.constants, gap.baseline.constants])
+    return gap.method.rule != gap.baseline.rule or any("decay" in flag for flag in own | other)
 
 
 def _by_setting(parts: list[Gap], baseline: str) -> str:
@@ -130,10 +154,7 @@ def _by_setting(parts: list[Gap], baseline: str) -> str:
     for gaps in sorted(by_reading, key=lambda gaps: order.index(gaps[0].verdict)):
         verdict, largest = gaps[0].verdict, max(gaps, key=lambda gap: gap.weight)
         against = "" if clauses else f" {'than' if verdict == 'different' else 'from'} {baseline}"
-        detail = {
-            "different": f" ({_size(largest, 'up to ' if gaps[1:] else '')})",
-            "inconclusive": f" ({outlook(gaps)})",
-        }.get(verdict, "")
+        detail = f" ({_size(largest, 'up to ' if gaps[1:] else '')})" if verdict == "different" else ""
         clauses.append(f"{largest.reading}{against} {_places(gaps)}{detail}")
     return ", and ".join(filter(None, [", ".join(clauses[:-1]), clauses[-1]]))
 
@@ -153,10 +174,10 @@ def _size(gap: Gap, at_most: str = "") -> str:
     return _divergence(gap) or f"by {at_most}{_of_metric(gap.experiment, gap.difference.mean)}"
 
 
-def _lean(gap: Gap) -> str:
-    if abs(gap.difference.mean) < gap.experiment.margin / 100:
-        return f"level so far in {gap.experiment.metric.name}"
-    return f"so far {gap.direction} {_size(gap)}"
+def _so_far(gap: Gap) -> str:
+    metric, mean = gap.experiment.metric, gap.difference.mean
+    lean = "the same" if abs(mean) < metric.margin / 100 else f"{metric.amount(mean)} {gap.direction}"
+    return f"So far the {metric.name} of {gap.method.title} is {lean}"
 
 
 def _divergence(gap: Gap) -> str:
@@ -173,14 +194,14 @@ def _claim(opening: str, claim: Claim, both: str = "") -> str:
         f"{opening} paper's {_ORDINALS[claim.number]} claim, that {claim.statement(both)}, {claim.status}"
     )
     gap = claim.overall
-    if claim.number < 3 or not gap.difference.seeds:
+    if claim.number < 3 or claim.untested or not gap.difference.seeds:
         return f"{sentence}."
     if claim.status == "is undecided" and gap.verdict == "inconclusive":
         sentence += f": {outlook([gap])}"
     # Luck can make a measured loss negative, which is to say that nothing was lost.
     sides = zip((gap.method, gap.baseline), gap.values, strict=True)
     lost = listed(f"{gap.experiment.metric.amount(max(0, value))} with {side.title}" for side, value in sides)
-    return f"{sentence}. The {gap.experiment.metric.name} {gap.scope} is {lost}."
+    return f"{sentence}. Tuning {listed(map(symbol, gap.axes))} one at a time loses {lost}."
 
 
 def _lone_method(analysis: Analysis) -> str:

@@ -16,6 +16,7 @@ from wdd.report.comparison import (
     peak_shrink,
 )
 from wdd.report.grid import LR, WEIGHT_DECAY, Experiment, Method
+from wdd.report.wording import symbol
 
 _STATEMENTS = {
     1: "{both} perform alike",
@@ -32,12 +33,14 @@ class Claim:
     Attributes:
         overall: The gap that decides it.
         details: Other gaps that bear on it.
+        untested: Why these runs are no evidence either way, if they are not.
     """
 
     number: int
     comparison: Comparison
     overall: Gap
     details: list[Gap]
+    untested: str = ""
 
     def statement(self, both: str = "") -> str:
         """What the paper says of this pair. `both` stands for their two names."""
@@ -48,21 +51,32 @@ class Claim:
     def status(self) -> str:
         """The end of the sentence "The claim …"."""
         verdict = self.overall.verdict
-        parts = self.comparison.by_setting if self.number == 1 else []
+        if self.untested:
+            return f"is not tested, since {self.untested}"
         if self.number == 3 and verdict != "equivalent" and self.overall.interval[1] < 0:
             return "holds: here it makes tuning harder"
         if verdict in ("inconclusive", "no verdict"):
             return "is undecided"
-        if verdict == "equivalent":
-            return "is not tested, since decay is negligible" if _all_negligible(parts) else "holds"
-        failing = [_strength(part) for part in parts if part.verdict == "different"]
-        holding = [_strength(part) for part in parts if part.verdict == "equivalent"]
-        if holding:
-            return (
-                "holds only for weak decay" if max(holding) < min(failing) else "holds only at some settings"
-            )
-        others = [_strength(part) for part in parts if part.verdict != "different"]
-        return "fails for strong decay" if others and max(others) < min(failing) else "does not hold"
+        if self.number == 1 and verdict == "different":
+            return _where_it_fails(self.comparison.by_setting)
+        status = "holds" if verdict == "equivalent" else "does not hold"
+        # One λ means very different things under L2 and under decoupled decay.
+        if self.number == 2 and any(WEIGHT_DECAY not in method.axes for method in self.comparison.methods):
+            return f"{status} as run, but is only tested by tuning λ for both"
+        return status
+
+
+def _where_it_fails(parts: list[Gap]) -> str:
+    """The status of claim 1, given that the two differ at some of these settings."""
+    failing = [_strength(part) for part in parts if part.verdict == "different"]
+    holding = [part for part in parts if part.verdict == "equivalent"]
+    if holding and all(part.is_negligible for part in holding):
+        return "holds only where decay is negligible"
+    if holding:
+        is_weak = max(map(_strength, holding)) < min(failing)
+        return "holds only for weak decay" if is_weak else "holds only at some settings"
+    others = [_strength(part) for part in parts if part.verdict != "different"]
+    return "fails for strong decay" if others and max(others) < min(failing) else "does not hold"
 
 
 def judge_claims(experiment: Experiment) -> list[Claim]:
@@ -78,22 +92,44 @@ def judge_claims(experiment: Experiment) -> list[Claim]:
         gaps = [*parts, at_best] if comparison.is_tuned else parts
         if gaps:
             overall, *details = [_overall(parts), *gaps] if len(parts) > 1 else gaps
-            claims.append(Claim(1, Comparison(at_best, parts), overall, details))
+            scored = [gap for gap in parts or gaps if gap.difference.seeds]
+            is_idle = overall.verdict == "equivalent" and all(gap.is_negligible for gap in scored)
+            untested = NEGLIGIBLE if is_idle else ""
+            claims.append(_claim(1, Comparison(at_best, parts), overall, details, untested))
     for comparison, at_best in zip(couplings, jointly([c.at_best for c in couplings]), strict=True):
-        claims.append(Claim(2, replace(comparison, at_best=at_best), at_best, []))
+        untested = _never_decays(comparison.baseline)
+        claims.append(_claim(2, replace(comparison, at_best=at_best), at_best, [], untested))
     losses = [(c, gap) for c in couplings for gap in compare_tuning(experiment, c.method, c.baseline)]
     for (comparison, _), gap in zip(losses, jointly([gap for _, gap in losses]), strict=True):
-        claims.append(Claim(3, comparison, gap, []))
+        claims.append(_claim(3, comparison, gap, [], _never_decays(gap.baseline) or _nothing_to_tune(gap)))
     return claims
+
+
+def _claim(number: int, comparison: Comparison, overall: Gap, details: list[Gap], untested: str) -> Claim:
+    if untested:  # verdicts.csv has no status, so its note must say this
+        overall = replace(overall, remarks=(*overall.remarks, f"no test of the claim, since {untested}"))
+    return Claim(number, comparison, overall, details, untested)
+
+
+def _never_decays(method: Method) -> str:
+    """AdamW that hardly decays is plain Adam, which says nothing of decoupling."""
+    is_idle = all(cell.negligible for cell in method.cells)
+    return f"{NEGLIGIBLE} in every run of {method.title}" if is_idle else ""
+
+
+def _nothing_to_tune(gap: Gap) -> str:
+    """Where an axis hardly changes the score, any order of tuning loses nothing, whatever the rule."""
+    experiment = gap.experiment
+    for axis in gap.axes if gap.verdict != "no verdict" else ():
+        if flat := [side.title for side in (gap.method, gap.baseline) if experiment.is_flat(side, axis)]:
+            return f"{symbol(axis)} hardly changes the best {experiment.metric.name} of {' or '.join(flat)}"
+    return ""
 
 
 def _overall(parts: list[Gap]) -> Gap:
     """Different if any part is, and equivalent if all are. It quotes the deciding part."""
     deciding = max(parts, key=lambda part: part.weight)
     tally = [part.verdict for part in parts]
-    remarks = [", ".join(f"{tally.count(verdict)} {verdict}" for verdict in sorted(set(tally)))]
-    if _all_negligible(parts):
-        remarks.append(f"{NEGLIGIBLE} in all of them, so they do not test the claim")
     awaits_seeds = any(
         part.difference.seeds < 2
         and not all(cell.runs and cell.diverged == len(cell.runs) for cell in part.cells or ())
@@ -102,14 +138,9 @@ def _overall(parts: list[Gap]) -> Gap:
     return replace(
         deciding,
         scope=f"overall, on {len(parts)} settings; the gap quoted is {deciding.scope}",
-        remarks=tuple(remarks),
+        remarks=(", ".join(f"{tally.count(verdict)} {verdict}" for verdict in sorted(set(tally))),),
         may_be_equivalent=deciding.may_be_equivalent and not awaits_seeds,
     )
-
-
-def _all_negligible(parts: list[Gap]) -> bool:
-    scored = [part for part in parts if part.difference.seeds]
-    return bool(scored) and all(NEGLIGIBLE in part.remarks for part in scored)
 
 
 def _strength(part: Gap) -> float:

@@ -102,7 +102,7 @@ def _name_and_text(label: str) -> tuple[str, str]:
 
 
 def _print_answer(analysis: "Analysis", titled: bool) -> None:
-    from wdd.report.answer import as_text, key_to_verdicts
+    from wdd.report.answer import PAPER, as_text, key_to_verdicts
 
     experiment, metric = analysis.experiment, analysis.experiment.metric
     columns = min(100, shutil.get_terminal_size().columns)
@@ -117,6 +117,8 @@ def _print_answer(analysis: "Analysis", titled: bool) -> None:
                 f"[{metric.span(gap.interval)}] on {count(gap.difference.seeds, 'seed')}"
             )
         print(textwrap.fill(key_to_verdicts(experiment), columns))
+    if analysis.claims:
+        print(f"The paper is “{PAPER}”.")
     for best in analysis.best[:1]:
         print(f"Repeat the best run: {one_line(best.command)}")
     print()

@@ -10,9 +10,9 @@ from wdd.decay.rules import Step
 from wdd.decay.wording import count
 from wdd.report.grid import LR, WEIGHT_DECAY, Cell, Experiment, Method, Plane
 from wdd.report.intervals import Estimate, Verdict, read_against
-from wdd.report.sorting import differences
+from wdd.report.names import what_differs
 from wdd.report.tuning import Scores, one_at_a_time_loss, paired_scores
-from wdd.report.wording import describe, one_line, setting, symbol
+from wdd.report.wording import describe, setting, symbol
 
 NEGLIGIBLE = "decay is negligible"
 _MOST_SEEDS = 200
@@ -27,6 +27,7 @@ class Gap:
         values: The mean of each side.
         diverged: How many of the runs that were scored diverged, on each side.
         cells: The two cells, where it compares one setting.
+        axes: The two axes, where it compares what tuning them one at a time loses.
         comparisons: How many intervals must hold together, this one included.
     """
 
@@ -38,6 +39,7 @@ class Gap:
     values: tuple[float, float] = (math.nan, math.nan)
     diverged: tuple[int, int] = (0, 0)
     cells: tuple[Cell, Cell] | None = None
+    axes: tuple[str, ...] = ()
     comparisons: int = 1
     remarks: tuple[str, ...] = ()
     may_be_equivalent: bool = True
@@ -53,15 +55,22 @@ class Gap:
 
     @property
     def direction(self) -> str:
-        """How the method's mean stands to the baseline's."""
-        words = ("better", "worse") if self.experiment.metric.lower_is_better else ("lower", "higher")
-        return words[self.difference.mean > 0]
+        """How the method's mean stands to the baseline's. Unlike "better" and "worse", it is no verdict."""
+        return "higher" if self.difference.mean > 0 else "lower"
 
     @property
     def reading(self) -> str:
         """The verdict in plain words: the method is … than the baseline."""
-        words = {"different": self.direction, "equivalent": "no different", "inconclusive": "undecided"}
-        return words.get(self.verdict, self.verdict)
+        if self.verdict != "different":
+            return {"equivalent": "no different", "inconclusive": "undecided"}.get(self.verdict, self.verdict)
+        if self.experiment.metric.lower_is_better:
+            return "worse" if self.difference.mean > 0 else "better"
+        return self.direction
+
+    @property
+    def is_negligible(self) -> bool:
+        """Whether both sides hardly decayed at the settings compared."""
+        return all(cell.negligible for cell in self.cells or (self.method.best, self.baseline.best))
 
     @property
     def has_clear_sign(self) -> bool:
@@ -128,52 +137,33 @@ class Comparison:
         return bool(self.method.axes or self.baseline.axes)
 
     @property
+    def differs(self) -> str:
+        return what_differs(self.method, self.baseline)
+
+    @property
     def contrary(self) -> list[Gap]:
         """The settings at which the two differ in a way that they do not at their best."""
         different = [gap for gap in self.by_setting if gap.verdict == "different"]
         return [gap for gap in different if gap.reading != self.at_best.reading]
-
-    @property
-    def differs(self) -> str:
-        """What differs between the two, as in "decay is fixed, not decoupled"."""
-        sides = (self.method, self.baseline)
-        own, other = differences([side.constants for side in sides])
-        flags = list(own | other)
-        if "optimizer" in flags:  # an argument that only one of two classes takes goes without saying
-            flags = [f for f in flags if not f.startswith("optimizer.") or (f in own and f in other)]
-        flags += [
-            flag for flag in dict.fromkeys([*self.method.axes, *self.baseline.axes]) if flag not in flags
-        ]
-        shown = {flag: [_taken(side, flag) for side in sides] for flag in flags}
-        return "; ".join(
-            f"{one_line(symbol(flag))} is {a}, not {b}" for flag, (a, b) in shown.items() if a != b
-        )
-
-
-def _taken(method: Method, flag: str) -> str:
-    """A method's value of a flag, or its range on an axis."""
-    if flag not in method.axes:
-        return setting(method.constants.get(flag))
-    values = [cell.point[flag] for cell in method.cells if flag in cell.point]
-    return f"{setting(min(values))} to {setting(max(values))}"
 
 
 def compare_methods(experiment: Experiment, method: Method, baseline: Method) -> Comparison:
     """Compare any two methods of an experiment."""
     scope = "each at its best" if method.axes or baseline.axes else "at one setting each, untuned"
     at_best = _gap(experiment, method, baseline, scope, [method.cells, baseline.cells])
-    if (method.axes or baseline.axes) and method.best.negligible and baseline.best.negligible:
+    if (method.axes or baseline.axes) and at_best.is_negligible:
         at_best = replace(at_best, remarks=(*at_best.remarks, f"{NEGLIGIBLE} at the best setting of both"))
     by_setting = []
     for one, other in matched_cells(method, baseline):
         shown = {flag: one.point[flag] for flag in method.axes or [WEIGHT_DECAY] if flag in one.point}
         gap = _gap(experiment, method, baseline, f"at {describe(shown)}", [[one], [other]])
-        remarks = [NEGLIGIBLE] if one.negligible and other.negligible else []
+        gap = replace(gap, cells=(one, other))
+        remarks = [NEGLIGIBLE] if gap.is_negligible else []
         if one.point != other.point:
             remarks.append(
                 f"{baseline.title} at λ = {setting(other.point[WEIGHT_DECAY])}, which decays as hard"
             )
-        by_setting.append(replace(gap, cells=(one, other), remarks=(*gap.remarks, *remarks)))
+        by_setting.append(replace(gap, remarks=(*gap.remarks, *remarks)))
     return Comparison(at_best, jointly(by_setting))
 
 
@@ -182,17 +172,19 @@ def compare_tuning(experiment: Experiment, method: Method, baseline: Method) -> 
     others = {(plane.x, plane.y): plane for plane in baseline.planes()}
     for plane in method.planes():
         if other := others.get((plane.x, plane.y)):
-            scope = f"lost by tuning {symbol(plane.x)} and {symbol(plane.y)} one at a time"
-            yield _gap(experiment, method, baseline, scope, [plane.cells, other.cells], (plane, other))
+            lost = "error" if experiment.metric.is_error else "score"
+            scope = f"{lost} lost by tuning {symbol(plane.x)} and {symbol(plane.y)} one at a time"
+            gap = _gap(experiment, method, baseline, scope, [plane.cells, other.cells], (plane, other))
+            yield replace(gap, axes=(plane.x, plane.y))
 
 
 def outlook(gaps: list[Gap]) -> str:
-    """How many seeds would decide some inconclusive gaps."""
-    needed = [seeds for gap in gaps if (seeds := gap.seeds_needed)]
+    """How many seeds may decide some inconclusive gaps: all of them, or else the easiest."""
+    needed = sorted((gap.seeds_needed, gap.scope) for gap in gaps if gap.seeds_needed)
     if not needed:
-        return f"even {_MOST_SEEDS} seeds may not decide"
-    which = "" if len(needed) == len(gaps) else f" {len(needed)} of them"
-    return f"about {max(needed)} seeds in all would decide{which}"
+        return f"even {_MOST_SEEDS} seeds per method may not decide it"
+    seeds, where = (needed[-1][0], "") if len(needed) == len(gaps) else needed[0]
+    return f"about {seeds} seeds per method may decide it {where}".rstrip()
 
 
 def jointly(gaps: list[Gap], among: list[Gap] | None = None) -> list[Gap]:

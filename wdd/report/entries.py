@@ -81,6 +81,8 @@ def read_entries(runs: Runs, metric: str) -> list[Entry]:
             for flag in flags
             if (value := row.get(flag)) is not None and not isinstance(value, tuple)
         }
+        if "ranks" in flags:  # a run records them only if there are several
+            settings.setdefault("ranks", 1.0)
         if "precision" in row:
             settings["trainer.precision"] = row["precision"]
         name = one_line(planned.get(folder, row)["name"])  # an arm may have been renamed since the run
@@ -127,9 +129,16 @@ def _ending(row: _Row, runs: Runs, metric: Metric) -> Ending:
     )
 
 
+def _decays_apart(row: _Row, group: str) -> bool:
+    """Whether a group decays, and at a rate that may not be the main group's."""
+    if f"{group}.weight_decay" in row:
+        return bool(row[f"{group}.weight_decay"])
+    return row.get(f"{group}.lr_scale", 1) != 1 or f"{group}.optimizer" in row
+
+
 def _kept(row: _Row) -> float | None:
     """The share of a weight that the run's decay kept, if one figure says it for all the decayed weights."""
-    if any(flag.startswith("groups.") and flag.endswith(".weight_decay") and row[flag] for flag in row):
+    if any(_decays_apart(row, f"groups.{name}") for name in row.get("groups", ())):
         return None
     # L2 records no share, even at a λ of 0 that nothing can raise.
     stays_0 = (

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from wdd.config.flags import Flags
 from wdd.config.optimizer import OptimizerConfig
@@ -74,7 +74,8 @@ def _experiment(
     study: str, apart: str, entries: list[Entry], axes: list[str], question: Question
 ) -> Experiment:
     endings = [entry.ending for entry in entries if entry.ending]
-    finished, metric = [ending for ending in endings if not ending.diverged], endings[0].metric
+    finished = [ending for ending in endings if not ending.diverged]
+    metric = replace(endings[0].metric, errors_are_shares=not any(ending.ranking > 1 for ending in finished))
     worst_score = metric.of_diverged(e.score for e in finished if math.isfinite(e.score))
     guides = (value for ending in finished for value in (ending.ranking, ending.validation))
     worst_guide = metric.ranking.of_diverged(filter(math.isfinite, guides))

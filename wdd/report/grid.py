@@ -218,6 +218,11 @@ class Experiment:
         labelled = [method for method in self.methods if name == method.label]
         return labelled or [m for m in self.methods if name in (*m.names, m.known_as, m.title)]
 
+    def is_flat(self, method: Method, axis: str) -> bool:
+        """Whether moving along `axis` from the method's best cell changes the score by under the margin."""
+        scores = [cell.score for cell in method.along(axis)]
+        return self.metric.lower_is_better and len(scores) > 1 and bool(np.ptp(scores) < self.margin)
+
     @cached_property
     def spread_of_ties(self) -> float:
         """The standard deviation that rounding alone gives a difference of two errors.

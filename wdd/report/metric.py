@@ -20,11 +20,13 @@ class Metric:
         option: "final", "lowest", or a logged tag, whose last value is read.
         of_task: The name of the task's own metric, such as "error" or "loss".
         margin: The smallest gap that matters.
+        errors_are_shares: False for a task whose "error" is, say, a distance.
     """
 
     option: str
     of_task: str
     margin: float = _ONE_POINT
+    errors_are_shares: bool = True
 
     @property
     def tag(self) -> str:
@@ -39,12 +41,12 @@ class Metric:
     @property
     def ranking(self) -> "Metric":
         """The metric that says which setting is best."""
-        return self if self.lower_is_better else Metric("final", self.of_task)
+        return self if self.lower_is_better else replace(self, option="final")
 
     @property
     def is_error(self) -> bool:
         """Whether it is a share of wrong answers, which is shown in percent."""
-        return self.lower_is_better and self.tag.endswith("/error")
+        return self.errors_are_shares and self.lower_is_better and self.tag.endswith("/error")
 
     @property
     def name(self) -> str:

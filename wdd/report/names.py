@@ -1,4 +1,4 @@
-"""What methods are called: a label for programs, and a title for readers."""
+"""What methods are called (a label for programs, a title for readers), and what sets two apart."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from wdd.config.files import SHIPPED
 from wdd.decay.rules import RULES
 from wdd.report.grid import Method
 from wdd.report.sorting import differences, group
-from wdd.report.wording import describe, one_line
+from wdd.report.wording import describe, one_line, setting, symbol
 
 _KNOWN = {
     ("Adam", "l2"): "Adam with L2",
@@ -17,6 +17,15 @@ _KNOWN = {
     ("Adam", "scheduled"): "AdamS",
     ("SGD", "l2"): "SGD with L2",
     ("SGD", "decoupled"): "SGDW",
+}
+_MEANINGS = {
+    "l2": "added to the gradient",
+    "decoupled": "falls with lr",
+    "fixed": "stays at full strength as lr falls",
+    "absolute": "removes λ of each weight at every step",
+    "independent": "follows the schedule, whatever the peak lr",
+    "corrected": "falls with the square of lr",
+    "scheduled": "falls with lr, and grows as the gradients shrink",
 }
 
 
@@ -60,6 +69,31 @@ def _told_apart(methods: list[Method], names: list[str], fallbacks: list[str]) -
             longer[at] = f"{name} ({describe(own)})" if own else name
     uses = Counter(longer)
     return [name if uses[name] == 1 else fallback for name, fallback in zip(longer, fallbacks, strict=True)]
+
+
+def what_differs(method: Method, baseline: Method, explain_rules: bool = False) -> str:
+    """As in "decay is fixed, not decoupled; λ is 0.1 to 3, not 0.1"."""
+    own, other = differences([method.constants, baseline.constants])
+    flags = dict.fromkeys([*own, *other, *method.axes, *baseline.axes])
+    if "optimizer" in flags:  # an argument that only one of two classes takes goes without saying
+        lone = {flag for flag in own.keys() ^ other.keys() if flag.startswith("optimizer.")}
+        flags = dict.fromkeys(flag for flag in flags if flag not in lone - {*method.axes, *baseline.axes})
+    if any(flag.startswith("groups.") for flag in flags):  # these say more than the list of their names
+        flags.pop("groups", None)
+
+    def shown(side: Method, flag: str) -> str:
+        if flag in side.axes:
+            values = [cell.point[flag] for cell in side.cells if flag in cell.point]
+            return f"{setting(min(values))} to {setting(max(values))}"
+        text = setting(side.constants.get(flag))
+        if flag == "optimizer" and (inner := side.constants.get("optimizer.optimizer")):
+            return f"{text}({setting(inner)})"
+        if flag == "optimizer.decay" and explain_rules and text in _MEANINGS:
+            return f"{text} ({_MEANINGS[text]})"
+        return text
+
+    pairs = ((flag, shown(method, flag), shown(baseline, flag)) for flag in flags)
+    return "; ".join(f"{one_line(symbol(flag))} is {a}, not {b}" for flag, a, b in pairs if a != b)
 
 
 @cache

@@ -8,7 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from wdd.decay.wording import count
 from wdd.report.analysis import Analysis
-from wdd.report.answer import advice, answer, key_to_verdicts, not_ended
+from wdd.report.answer import PAPER, advice, answer, key_to_verdicts, not_ended
+from wdd.report.names import what_differs
 from wdd.report.sorting import differences
 from wdd.report.tables import Table
 from wdd.report.wording import describe
@@ -54,10 +55,11 @@ def render_page(runs: Runs, sections: list[Section], most_drawn: int) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {f.__name__: f for f in (advice, answer, count, key_to_verdicts)}
+    environment.filters |= {f.__name__: f for f in (advice, answer, count, key_to_verdicts, what_differs)}
     return environment.get_template("page.html").render(
         title=runs.root.resolve().name,
         not_ended=not_ended(runs, [section.analysis for section in sections]),
+        paper=PAPER,
         sections=sections,
         most_drawn=most_drawn,
     )

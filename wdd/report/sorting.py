@@ -13,7 +13,14 @@ DATA = "data"
 _MATHEMATICS = "wdd's mathematics"
 _NEVER_COMPARED = ("data.train_size", "data.test_size", "data.val_size")
 # More data, steps or ranks do not tune a method, and a rule's arguments make another rule.
-_NEVER_AXES = (*_NEVER_COMPARED, "trainer.max_", "ranks", "optimizer.decay.")
+_NEVER_AXES = (
+    *_NEVER_COMPARED,
+    "trainer.max_",
+    "trainer.min_",
+    "trainer.limit_",
+    "ranks",
+    "optimizer.decay.",
+)
 
 _Item = TypeVar("_Item")
 _Origin = frozenset[tuple[str, str]]

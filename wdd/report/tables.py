@@ -13,6 +13,9 @@ from wdd.report.metric import Metric
 from wdd.report.wording import MISSING, describe, signed, symbol
 
 _MOST_ROWS_OPEN = 12
+_HELD_OUT = (
+    "Each seed is scored at the setting that was best on other seeds, since luck flatters the best mean."
+)
 
 
 class Column(NamedTuple):
@@ -99,7 +102,9 @@ def _comparisons(analysis: Analysis) -> Table:
         Column("What differs", "note", [comparison.differs for comparison in comparisons]),
         _notes(gaps),
     ]
-    return Table("comparisons", f"Every method against {baseline}{tuned}", "", columns)
+    return Table(
+        "comparisons", f"Every method against {baseline}{tuned}", _HELD_OUT if tuned else "", columns
+    )
 
 
 def _pair_columns(gaps: list[Gap]) -> list[Column]:

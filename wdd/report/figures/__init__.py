@@ -7,6 +7,7 @@ import matplotlib as mpl
 
 from wdd.errors import require
 from wdd.report.analysis import Analysis
+from wdd.report.comparison import Comparison
 from wdd.report.figures.answer import answer_figure
 from wdd.report.figures.canvas import Picture, style
 from wdd.report.figures.curves import effective_decay, score_curves
@@ -20,7 +21,7 @@ from wdd.runs.tables import Runs
 _MOST_METHODS = 12
 _WIDTHS = (3, 30)
 _CAPTIONS = {
-    "answer": "Scores are means, with bars from the lowest seed to the highest. Gaps have 95% intervals.",
+    "answer": "Scores are means, with bars from the lowest seed to the highest. Gaps have 95% intervals",
     "figure1a": "Figure 1a. The effective decay factor that the runs logged: the share of each weight that "
     "a step removes, over that step's lr.",
     "figure1b": "Figure 1b. Scores along a log axis: means, with bars from the lowest seed to the highest. "
@@ -44,7 +45,19 @@ def draw_answer(analysis: Analysis, width: float | None) -> list[Drawn]:
     experiment, omission = _legible(analysis, width)
     with mpl.rc_context(style(width)):
         picture = answer_figure(experiment, analysis.leads, width)
-    return [Drawn("answer", _CAPTIONS["answer"] + omission, picture)] if picture else []
+    return [Drawn("answer", _answer_caption(analysis.leads) + omission, picture)] if picture else []
+
+
+def _answer_caption(leads: list[Comparison]) -> str:
+    caption = _CAPTIONS["answer"]
+    if any(len(lead.by_setting) > 1 for lead in leads):
+        caption += ", widened at single settings so that they all hold together"
+    if any(lead.is_tuned for lead in leads):
+        caption += (
+            ". “Each at best” scores each seed at the setting that was best on other seeds, so it need not "
+            "be the gap between the best means"
+        )
+    return f"{caption}."
 
 
 def draw_curves(analysis: Analysis, runs: Runs, width: float | None) -> list[Drawn]:

@@ -8,12 +8,14 @@ from matplotlib.patches import Patch
 
 from wdd.report.comparison import Comparison, Gap
 from wdd.report.figures.axes import magnify
-from wdd.report.figures.canvas import SIDE_BY_SIDE, Picture, line_style, marker, plain
+from wdd.report.figures.canvas import SIDE_BY_SIDE, Look, Picture, looks, plain
 from wdd.report.figures.scores import DIVERGED, diverged_key, score_panel
 from wdd.report.grid import Experiment
 
 _BAND: dict[str, Any] = {"facecolor": "0.5", "alpha": 0.25, "linewidth": 0}
 _MOST_SETTINGS = 6
+_LABELS = 1.7  # inches of a panel that its rows' names and verdicts take
+_INCHES_A_TICK = 0.3
 
 
 def answer_figure(experiment: Experiment, leads: list[Comparison], width: float | None) -> Picture | None:
@@ -38,9 +40,9 @@ def answer_figure(experiment: Experiment, leads: list[Comparison], width: float 
     for axes, lead, gaps in zip(panels, leads, rows, strict=True):
         figure.title(axes, f"{plain(lead.method.title)} against {plain(lead.baseline.title)}", margins=1.2)
         axes.axvspan(-margin, margin, **_BAND)
-        _gap_panel(axes, gaps, experiment.methods.index(lead.method))
+        _gap_panel(axes, gaps, looks(experiment.methods)[lead.method])
     units = ["points"] if metric.is_error else []
-    if magnify(panels[0], "x", 0, 2 * margin):
+    if magnify(panels[0], "x", 0, 2 * margin, most_ticks=(figure.panel_width - _LABELS) / _INCHES_A_TICK):
         units.append("uneven scale")
     panels[-1].set_xlabel(f"gap in {plain(metric.name)}" + (f" ({', '.join(units)})" if units else ""))
     if any(any(gap.diverged) for gaps in rows for gap in gaps):
@@ -56,16 +58,16 @@ def _gaps_shown(comparison: Comparison) -> list[Gap]:
     return [*parts, comparison.at_best]
 
 
-def _gap_panel(axes: Axes, gaps: list[Gap], index: int) -> None:
+def _gap_panel(axes: Axes, gaps: list[Gap], look: Look) -> None:
     """A row for each gap: its scope, its interval and its verdict. A diverged run's score is not drawn."""
-    scale, colour = gaps[0].experiment.metric.scale, line_style(index)["color"]
+    scale, colour = gaps[0].experiment.metric.scale, look.colour
     for row, gap in enumerate(gaps):
         if any(gap.diverged):
             end = 0.95 if gap.diverged[0] >= gap.diverged[1] else 0.05
             axes.plot(end, row, transform=axes.get_yaxis_transform(), color=colour, **DIVERGED)
         else:
             axes.plot(scale * np.array(gap.interval), [row, row], color=colour, marker="|", linestyle="-")
-            axes.plot(scale * gap.difference.mean, row, color=colour, marker=marker(index))
+            axes.plot(scale * gap.difference.mean, row, color=colour, marker=look.marker)
     axes.set_yticks(range(len(gaps)), [_row_name(gap) for gap in gaps])
     axes.set_ylim(len(gaps) - 0.4, -0.6)
     verdicts = axes.secondary_yaxis("right")

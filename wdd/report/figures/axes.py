@@ -37,7 +37,7 @@ def score_axis(panels: Sequence[Axes], experiment: Experiment, finals: Sequence[
             axes.set_ylabel(metric_label(metric) + ("\n(uneven scale)" if is_magnified else ""))
 
 
-def magnify(axes: Axes, which: Literal["x", "y"], centre: float, reach: float) -> bool:
+def magnify(axes: Axes, which: Literal["x", "y"], centre: float, reach: float, most_ticks: float = 9) -> bool:
     """Make an axis linear within `reach` of `centre` and logarithmic beyond, if its range is much wider."""
     ends = np.array(getattr(axes, f"get_{which}lim")())
     if not np.ptp(ends) > _MOST_LINEAR * reach:
@@ -52,7 +52,7 @@ def magnify(axes: Axes, which: Literal["x", "y"], centre: float, reach: float) -
     getattr(axes, f"set_{which}scale")("function", functions=(forward, inverse))
     axes.autoscale_view()
     low, high = forward(np.array(getattr(axes, f"get_{which}lim")()))
-    samples, room = inverse(np.linspace(low, high, 60)), (high - low) / (6 if which == "x" else 9)
+    samples, room = inverse(np.linspace(low, high, 60)), (high - low) / most_ticks
     # The roundest numbers get their ticks first, and finer ones fill the room that is left.
     values: list[float] = []
     for power in range(math.ceil(math.log10(np.abs(samples).max())), math.floor(math.log10(reach)) - 2, -1):

@@ -1,12 +1,13 @@
 """What the figures share: a style, a width, titled panels, one legend, and users' names kept as text."""
 
 import io
+import itertools
 import math
 import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 from matplotlib.artist import Artist
@@ -15,6 +16,9 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.rcsetup import cycler
+
+from wdd.decay.rules import RULES
+from wdd.report.grid import Method
 
 # Each of these gives way to the user's own matplotlib style. Font sizes follow the user's `font.size`.
 _DEFAULTS: dict[Any, Any] = {
@@ -145,14 +149,29 @@ def _wrapped(text: str, inches: float, font_size: str | float) -> str:
     return "\n".join(lines).replace("\xa0", " ")
 
 
-def line_style(index: int) -> dict[str, Any]:
-    """The look of an experiment's method, the same in every figure. Dashes show curves that coincide."""
+class Look(NamedTuple):
+    """How a method is drawn. Dashes show curves that coincide."""
+
+    colour: Any
+    dashes: str
+    marker: str
+
+    @property
+    def line(self) -> dict[str, Any]:
+        return {"color": self.colour, "linestyle": self.dashes}
+
+
+def looks(methods: list[Method]) -> dict[Method, Look]:
+    """The first method with a built-in rule gets that rule's look, which is the same in every study."""
     colours = mpl.rcParams["axes.prop_cycle"].by_key().get("color", [mpl.rcParams["text.color"]])
-    return {"color": colours[index % len(colours)], "linestyle": _DASHES[index % len(_DASHES)]}
-
-
-def marker(index: int) -> str:
-    return _MARKERS[index % len(_MARKERS)]
+    unclaimed = {rule: place for place, rule in enumerate(RULES.values()) if place < len(colours)}
+    places = {method: unclaimed.pop(method.rule) for method in methods if method.rule in unclaimed}
+    free = (place for place in itertools.count() if place not in places.values())
+    places |= {method: next(free) for method in methods if method not in places}
+    return {
+        method: Look(colours[at % len(colours)], _DASHES[at % len(_DASHES)], _MARKERS[at % len(_MARKERS)])
+        for method, at in places.items()
+    }
 
 
 def plain(label: str, detail: str = "") -> str:

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 from wdd.decay.wording import number
 from wdd.report.comparison import Comparison, matched_cells
 from wdd.report.figures.axes import score_axis
-from wdd.report.figures.canvas import Picture, line_style, plain
+from wdd.report.figures.canvas import Look, Picture, looks, plain
 from wdd.report.figures.scores import DIVERGED, diverged_key, line_of, main_axis, method_label
 from wdd.report.grid import WEIGHT_DECAY, Cell, Experiment, Method
 from wdd.report.sorting import group
@@ -40,17 +40,19 @@ def effective_decay(
     gaps = [gap for lead in leads for gap in lead.by_setting if gap.verdict != "no verdict"]
     widest = max(gaps, key=lambda gap: gap.weight, default=None)
     entries: dict[str, Artist] = {}
-    for index, method in enumerate(experiment.methods):
+    look_of = looks(experiment.methods)
+    for method in experiment.methods:
         cells = sorted(method.cells, key=lambda cell: cell.rank)
         if widest and widest.cells:
-            cells = [
-                own for own, other in matched_cells(method, widest.method) if other is widest.cells[0]
-            ] + cells
+            there = widest.cells[0]
+            matched = [own for own, other in matched_cells(method, widest.method) if other is there]
+            same_decay = [c for c in cells if c.point.get(WEIGHT_DECAY) == there.point.get(WEIGHT_DECAY)]
+            cells = matched + same_decay + cells
         for cell in cells:
             factors = _logged(runs, cell, "decay/effective", experiment.clock).mean(axis=1)
             if len(factors := factors[factors > 0]):
                 shown = {flag: v for flag, v in cell.point.items() if flag in (*method.axes, WEIGHT_DECAY)}
-                entries[plain(method.title, describe(shown))] = _line(axes, factors, index)
+                entries[plain(method.title, describe(shown))] = _line(axes, factors, look_of[method])
                 break
         else:
             entries[f"{plain(method.title)}: not drawn, as it logged no decay"] = Line2D(
@@ -75,8 +77,8 @@ def effective_decay(
 def score_curves(experiment: Experiment, runs: Runs, width: float | None) -> Picture | None:
     """Figure 2: the metric during training, with a panel for each value of the main axis."""
     flag, metric = main_axis(experiment), experiment.metric
-    rows = [line_of(method, flag) for method in experiment.methods]
-    longest = max(map(len, rows))
+    rows = {method: line_of(method, flag) for method in experiment.methods}
+    longest, look_of = max(map(len, rows.values())), looks(experiment.methods)
     # Methods may each have a range of their own, so a panel holds the n-th value of each.
     ranks = np.unique(np.linspace(0, longest - 1, min(longest, _MOST_PANELS)).round().astype(int))
     size = (3.1, 2.6) if longest > 1 else (4.6, 2.9)
@@ -86,25 +88,22 @@ def score_curves(experiment: Experiment, runs: Runs, width: float | None) -> Pic
     for axes, rank in zip(figure.axes, ranks, strict=True):
         # A method with one setting is what the others are measured against, so it is in every panel.
         cells = {
-            index: row[rank * (len(row) > 1)]
-            for index, row in enumerate(rows)
+            method: row[rank * (len(row) > 1)]
+            for method, row in rows.items()
             if rank < len(row) or len(row) == 1
         }
-        for index, cell in cells.items():
+        for place, (method, cell) in enumerate(cells.items()):
             scores = metric.scale * _logged(runs, cell, metric.tag, experiment.clock)
-            finals += _band(axes, scores.dropna(), cell, index)
-        figure.title(
-            axes, _panel_title({experiment.methods[index]: cell for index, cell in cells.items()}, flag), 0.5
-        )
+            finals += _band(axes, scores.dropna(), cell, look_of[method], place)
+        figure.title(axes, _panel_title(cells, flag), 0.5)
         axes.set_xlabel(experiment.clock)
     if not finals:
         return None
     score_axis(figure.axes, experiment, finals)
     entries: dict[str, Artist] = {
-        method_label(method, flag): Line2D([], [], **line_style(index))
-        for index, method in enumerate(experiment.methods)
+        method_label(method, flag): Line2D([], [], **look_of[method].line) for method in rows
     }
-    if any(cell.diverged for row in rows for cell in row):
+    if any(cell.diverged for row in rows.values() for cell in row):
         entries["a seed diverged"] = diverged_key()
     figure.legend_below(entries)
     return figure
@@ -123,24 +122,24 @@ def _panel_title(cells: dict[Method, Cell], flag: str | None) -> str:
     return "\n".join(lines)
 
 
-def _band(axes: Axes, scores: pd.DataFrame, cell: Cell, index: int) -> list[float]:
+def _band(axes: Axes, scores: pd.DataFrame, cell: Cell, look: Look, place: int) -> list[float]:
     """Draw the mean over seeds in their range, and return its last value, if it has one.
 
     The curve ends where the first seed's does: the mean of the survivors would flatter the method.
     """
-    colour, mean = line_style(index)["color"], scores.mean(axis=1)
+    colour, mean = look.colour, scores.mean(axis=1)
     if len(scores):
-        _line(axes, mean, index)
+        _line(axes, mean, look)
         axes.fill_between(
             scores.index, scores.min(axis=1), scores.max(axis=1), color=colour, alpha=0.18, linewidth=0
         )
         if cell.diverged:
             axes.plot(mean.index[-1], mean.iloc[-1], color=colour, **DIVERGED)
     elif cell.diverged:
-        axes.plot(0.04 * index, 1, transform=axes.transAxes, color=colour, **DIVERGED)
+        axes.plot(0.04 * place, 1, transform=axes.transAxes, color=colour, **DIVERGED)
     return mean.tolist()[-1:]
 
 
-def _line(axes: Axes, values: pd.Series, index: int) -> Line2D:
+def _line(axes: Axes, values: pd.Series, look: Look) -> Line2D:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10], min_n_ticks=1))
-    return axes.plot(values.index, values, marker="o" if len(values) == 1 else "", **line_style(index))[0]
+    return axes.plot(values.index, values, marker="o" if len(values) == 1 else "", **look.line)[0]

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 
 from wdd.decay.wording import number
 from wdd.report.figures.axes import axis_label, log_places, score_axis, ticks
-from wdd.report.figures.canvas import Picture, line_style, marker, plain
+from wdd.report.figures.canvas import Look, Picture, looks, plain
 from wdd.report.grid import WEIGHT_DECAY, Cell, Experiment, Method
 from wdd.report.wording import describe
 
@@ -63,8 +63,9 @@ def score_panel(
     # Methods stand a little apart, so that their markers do not cover each other.
     nudge = min(0.11 * span / inches, 0.7 * span / max(map(len, rows)) / len(methods))
     entries: dict[str, Artist] = {}
+    look_of = looks(methods)
     for index, (method, cells) in enumerate(zip(methods, rows, strict=True)):
-        look = line_style(index)
+        look = look_of[method]
         if flag is None:
             x = np.array([index])
         elif flag in cells[0].point:
@@ -72,8 +73,8 @@ def score_panel(
             x = np.array([places[cell.point[flag]] + shift for cell in cells])
         else:  # the method has no such setting, so it is a level to compare with
             x = np.array([min(places.values(), default=0) - span / 6])
-            axes.axhline(np.nan if cells[0].diverged else scale * cells[0].score, **look)
-        entries[method_label(method, flag, through.get(method))] = _draw_cells(axes, x, cells, scale, index)
+            axes.axhline(np.nan if cells[0].diverged else scale * cells[0].score, **look.line)
+        entries[method_label(method, flag, through.get(method))] = _draw_cells(axes, x, cells, scale, look)
     drawn = [cell for cells in rows for cell in cells]
     ink = mpl.rcParams["text.color"]
     if any(cell.negligible for cell in drawn):
@@ -100,17 +101,16 @@ def score_panel(
     return entries
 
 
-def _draw_cells(axes: Axes, x: np.ndarray, cells: list[Cell], scale: int, index: int) -> Line2D:
+def _draw_cells(axes: Axes, x: np.ndarray, cells: list[Cell], scale: int, look: Look) -> Line2D:
     """Means with their ranges. A missing or diverged cell breaks the line, and the latter gets a cross."""
-    look = line_style(index)
-    colour = look["color"]
+    colour = look.colour
     scores = [cell.scores if cell.runs and not cell.diverged else [np.nan] for cell in cells]
     means, *ends = (scale * np.array([reduce(each) for each in scores]) for reduce in (fmean, min, max))
-    (line,) = axes.plot(x, means, marker=marker(index), **look)
+    (line,) = axes.plot(x, means, marker=look.marker, **look.line)
     axes.vlines(x, *ends, color=colour, linewidth=0.8)
     if hollow := [at for at, cell in enumerate(cells) if cell.negligible]:
         paper = axes.get_facecolor()
-        axes.plot(x[hollow], means[hollow], marker(index), color=colour, markerfacecolor=paper, zorder=3)
+        axes.plot(x[hollow], means[hollow], look.marker, color=colour, markerfacecolor=paper, zorder=3)
     if crossed := [at for at, cell in enumerate(cells) if cell.diverged]:
         axes.plot(
             x[crossed], [1] * len(crossed), transform=axes.get_xaxis_transform(), color=colour, **DIVERGED
