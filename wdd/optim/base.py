@@ -52,7 +52,7 @@ class DecayOptimizer(torch.optim.Optimizer):
         if peak is None or not _reads_peak(as_rule(new["decay"]), Step.at_peak(1e-3, 1e-3), 2e-3):
             return
         for other in earlier:
-            first = float(other.get("first_lr", other["lr"])) * layer_scale(other)
+            first = float(other["first_lr" if "first_lr" in other else "lr"]) * layer_scale(other)
             require(
                 other["peak_lr"] != peak or first == lr,
                 f"peak_lr {peak:g} would hold for groups that start at lr {first:g} and at lr {lr:g}: give "
@@ -148,12 +148,13 @@ def step_after(optimizer: torch.optim.Optimizer, loss: Any, closure: Closure | N
     def versions() -> list[int]:  # torch counts the changes to each tensor
         return [param._version for group in optimizer.param_groups for param in group["params"]]
 
+    known_at: list[int] | None = versions()
+
     def closure_unless_known() -> Any:
         nonlocal known_at
         is_known, known_at = known_at == versions(), None
         return loss if is_known else closure()
 
-    known_at: list[int] | None = versions()
     optimizer.step(closure_unless_known)
 
 
