@@ -9,7 +9,7 @@ import torch
 import yaml
 
 import wdd as package
-from tests.running import REPOSITORY, checkpoint, config_of, curves, fit, metrics, result, wdd
+from tests.running import REPOSITORY, TINY, checkpoint, config_of, curves, fit, metrics, result, wdd
 from wdd.runs.identity import Identity
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -78,8 +78,8 @@ def stored_sweep(flags, **fields):
 @pytest.mark.parametrize(
     ("flags", "difference"),
     [
-        ({"trainer.max_epochs": 1}, "--schedule.shape is cosine, but was constant"),
-        ({"trainer.accumulate_grad_batches": 2}, "gave a short batch the weight of a full one"),
+        ({"trainer.max_epochs": 1}, "held its learning rate constant"),
+        ({"trainer.accumulate_grad_batches": 2}, "gave any short batch the weight of a full one"),
         ({"trainer.accumulate_grad_batches": 2, "data.train_size": 128}, None),
     ],
 )
@@ -88,6 +88,17 @@ def test_a_stored_run_counts_as_done_unless_its_mathematics_has_changed(capsys, 
     assert (package.load_runs("lightning_logs").summary["identity"][0] == digest) == (difference is None)
     assert wdd("sweep", "study.yaml", "--dry_run") == (2 if difference else 0)
     assert (difference or "0 to do") in "".join(capsys.readouterr())
+
+
+def test_a_stored_run_that_could_stop_early_is_found_under_its_old_digest(capsys):
+    stopping = {"class_path": "EarlyStopping", "init_args": {"monitor": "test/loss"}}
+    callbacks = config_of(*TINY, "--trainer.callbacks", json.dumps(stopping)).trainer.callbacks
+    stored_sweep({"trainer.callbacks": callbacks})
+    (config,) = Path("lightning_logs").rglob("config.yaml")
+    config.write_text(config.read_text().replace("n_epoch: 1", "n_epoch: 2"))
+    for spacing, pending in {2: 0, 3: 1}.items():
+        assert wdd("sweep", "study.yaml", "--dry_run", "--trainer.check_val_every_n_epoch", spacing) == 0
+        assert f"{pending} to do" in capsys.readouterr().out
 
 
 def test_a_stored_run_on_several_ranks_is_told_from_one_on_a_single_rank():
@@ -125,4 +136,4 @@ def test_a_stored_checkpoint_of_uneven_accumulation_is_tested_but_not_resumed(ca
     torch.save(stored_checkpoint({"trainer.accumulate_grad_batches": 2}), "old.ckpt")
     arguments = ["--ckpt_path", "old.ckpt", "--model.network", "tests.networks.tiny"]
     assert (wdd("test", *arguments), wdd("fit", *arguments)) == (0, 2)
-    assert "wdd 0.1.0 gave a short batch" in capsys.readouterr().err
+    assert "wdd 0.1.0 gave any short batch" in capsys.readouterr().err

@@ -59,6 +59,7 @@ def test_with_any_loader_it_is_a_bare_loop_under_torchs_cosine(images, smoothing
         scores, rel=1e-4
     )
     tested = fitted.test(model, loader, verbose=False)
+    torch.testing.assert_close(torch.cat(fitted.predict(model, loader)), logits, atol=1e-4, rtol=1e-4)
     assert tested == [pytest.approx({f"test/{name}": value for name, value in scores.items()}, rel=1e-4)]
 
 

@@ -131,6 +131,13 @@ def test_a_group_with_its_own_optimizer_inherits_what_it_does_not_set_and_resume
     assert_same_run(fit("run", *arguments), "unbroken")
 
 
+def test_a_group_under_one_of_wdds_optimizers_has_the_main_rule_unless_it_names_one():
+    groups = ["--groups.a.match", "5.*", "--groups.a.optimizer", "wdd.SGD", "--groups.b.match", "0.*"]
+    groups += ["--groups.b.optimizer", "wdd.Adam", "--groups.b.optimizer.decay", "decoupled"]
+    optimizer = build_optimizer(config_of(*TINY, *groups), networks.tiny(10))
+    assert [group["decay"] for group in optimizer.param_groups] == ["fixed", "fixed", "decoupled"]
+
+
 def test_the_first_match_wins_and_the_order_of_groups_is_part_of_the_identity():
     first, second = ["--groups.a.match", "5.*"], ["--groups.b.match", "*.weight"]
     one, other = config_of(*TINY, *first, *second), config_of(*TINY, *second, *first)

@@ -1,5 +1,6 @@
 """A run is never taken for another: not after an edit, nor under a flag that changes its weights."""
 
+import importlib
 import inspect
 import shlex
 from dataclasses import fields
@@ -107,12 +108,31 @@ def test_a_module_that_is_already_imported_counts_as_it_was_then():
     assert (second["identity"], second["final_test_loss"]) == (first["identity"], first["final_test_loss"])
 
 
-def test_a_file_of_starting_weights_counts_by_its_content():
+def test_fit_from_python_trains_the_code_that_it_records():
+    flags = {"model.network": "net.net", "trainer.max_epochs": 1}
+    importlib.import_module("net")
+    for width in (2, 3):
+        Path("parts/sizes.py").write_text(f"WIDTH = {width}\n")
+        edited = package.fit(TINY[1::2], flags)
+        assert len(checkpoint(edited.folder)["state_dict"]["network.1.weight"]) == width
+        forget_local_modules()
+        assert code_of(["net.net"]) == edited.code
+        importlib.import_module("net")
+
+
+def test_a_null_argument_is_not_an_absent_one(capsys):
+    fit("run")
+    assert wdd("fit", *TINY, "--run_dir", "run", "--model.network_args.batch_norm", "null") == 2
+    assert "batch_norm is None, but was not given" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("named", ["weights/start.pt", "weights"])
+def test_a_file_of_starting_weights_counts_by_its_content(named):
     write("net.py", NET.replace("num_classes):", "num_classes, start):"))
-    arguments = [*OWN, "--model.network_args.start", "start.pt"]
-    write("start.pt", "one")
+    arguments = [*OWN, "--model.network_args.start", named]
+    write("weights/start.pt", "one")
     first = result(fit("first", *arguments))["identity"]
-    write("start.pt", "other")
+    write("weights/start.pt", "other")
     assert result(fit("second", *arguments))["identity"] != first
 
 
@@ -182,7 +202,9 @@ def test_a_run_whose_result_is_not_whole_is_done_again(study, capsys, content):
     assert wdd("sweep", "study.yaml") == 0
     path = next(SWEEP.glob("*/result.json"))
     before = result(path.parent)
-    path.write_bytes(content)
+    for damaged in (path, SWEEP / "sweep.json"):
+        damaged.write_bytes(content)
+    path.with_name("config.yaml").write_bytes(b"")
     assert wdd("sweep", "study.yaml") == 0
     assert "2 runs, 1 to do" in capsys.readouterr().out
     assert result(path.parent) | {"seconds": 0} == before | {"seconds": 0}
@@ -281,10 +303,7 @@ def test_every_flag_of_the_trainer_is_sorted_into_or_out_of_the_identity():
 @pytest.mark.filterwarnings("ignore:Anomaly")
 def test_flags_outside_the_identity_leave_the_weights_alone():
     plain = fit("plain")
-    try:
-        other = fit("other", *(f"--trainer.{name}={value}" for name, value in OUTSIDE.items()))
-    finally:
-        torch.use_deterministic_algorithms(False)
+    other = fit("other", *(f"--trainer.{name}={value}" for name, value in OUTSIDE.items()))
     torch.testing.assert_close(
         checkpoint(other)["state_dict"], checkpoint(plain)["state_dict"], rtol=0, atol=0
     )

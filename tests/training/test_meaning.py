@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 import warnings
 from pathlib import Path
 
@@ -16,9 +17,11 @@ from PIL import Image
 
 import wdd as package
 from tests.running import REPOSITORY, TINY, checkpoint, config_of, curves, fit, metrics, result, wdd
+from wdd.config.arguments import python_layers
 from wdd.config.files import dump_yaml, parse_yaml
 from wdd.errors import InputError
 from wdd.sweep.study import read_study
+from wdd.training.launch import read_launch
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -31,6 +34,19 @@ def test_decimal_commas_in_a_list_are_refused(capsys, text):
     assert wdd("sweep", "study.yaml") == 2
     assert "study.yaml, line 3" in (message := capsys.readouterr().err)
     assert "with a point" in message
+
+
+def test_sloppy_commas_between_whole_numbers_are_a_list_but_two_zeros_are_not(capsys):
+    assert parse_yaml("[32,64, 128]", "") == [32, 64, 128]
+    Path("study.yaml").write_text("configs: [demo.yaml]\ngrid: {optimizer.weight_decay: [0,1,0,5]}")
+    assert wdd("sweep", "study.yaml") == 2
+    assert "with a point" in capsys.readouterr().err
+
+
+def test_the_short_printed_config_is_the_same_run(capsys):
+    assert wdd("fit", *TINY, "--print_config=skip_default") == 0
+    Path("short.yaml").write_text(printed := capsys.readouterr().out)
+    assert ("null" in printed, config_of("-c", "short.yaml")) == (False, config_of(*TINY))
 
 
 @given(
@@ -62,6 +78,9 @@ def test_a_number_in_a_grid_gets_a_lone_numbers_refusal(capsys, value):
         ["--data.source", "nowhere"],
         ["--trainer.callbacks", "BatchSizeFinder"],
         ["--trainer.val_check_interval", 2],
+        ["--trainer.devices", "foo"],
+        ["--groups.head.match", "fc.*"],
+        ["--data.train_size", 5000],
     ],
 )
 def test_print_config_refuses_what_fit_refuses(capsys, arguments):
@@ -172,17 +191,23 @@ def test_test_prepares_images_as_the_run_did_and_says_when_they_are_others(capsy
 
 def process_state():
     levels = [logging.getLogger(name).level for name in ("lightning.pytorch", "lightning.fabric")]
-    return list(warnings.filters), levels, torch.tensor(1e-39).item()
+    generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    switches = torch.tensor(1e-39).item(), torch.are_deterministic_algorithms_enabled()
+    return list(warnings.filters), levels, generators, switches
 
 
 def test_reading_a_config_changes_nothing_in_the_process_and_fit_undoes_what_it_does(monkeypatch):
     fit("warm")  # imports add warning filters of their own
-    before, random_state = process_state(), torch.get_rng_state()
+    random.random(), np.random.random(), torch.rand(1)
+    before = process_state()
     with monkeypatch.context() as patched:
         patched.setattr("ctypes.CDLL", None)
         config_of(*TINY, "--trainer.callbacks+=LearningRateMonitor")
-    assert (process_state(), torch.get_rng_state().equal(random_state)) == (before, True)
-    returned = package.fit(["demo.yaml", REPOSITORY / "tests" / "tiny.yaml"], {"run_dir": Path("run")})
+    assert process_state() == before
+    returned = package.fit(
+        ["demo.yaml", REPOSITORY / "tests" / "tiny.yaml"],
+        {"run_dir": Path("run"), "trainer.deterministic": True},
+    )
     assert process_state() == before
     assert (returned.folder, returned.identity) == (Path("run"), result("warm")["identity"])
 
@@ -191,6 +216,8 @@ def test_fit_from_python_takes_python_values():
     flags = {"optimizer": torch.optim.AdamW, "optimizer.betas": (0.8, 0.9), "optimizer.lr": np.float64(0.01)}
     settings = package.fit([*TINY[1::2], {"trainer": {"max_epochs": 1}}], flags).settings
     assert [settings[flag] for flag in flags] == ["torch.optim.AdamW", [0.8, 0.9], 0.01]
+    named = python_layers("demo.yaml", {"model.network": package.resnet18, "task": package.Classifier})
+    assert read_launch(named).config.settings == config_of("--config", "demo.yaml").settings
     with pytest.raises(InputError, match="import paths"):
         package.fit("demo.yaml", {"model.network": torch.nn.Linear(2, 2)})
     assert parse_yaml(dump_yaml(settings), "") == settings

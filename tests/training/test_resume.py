@@ -96,6 +96,22 @@ def test_twenty_kills_at_random_moments_change_nothing():
     assert_same_run(fit("run", *arguments), "unbroken")
 
 
+def test_what_a_callback_does_at_an_epochs_start_is_done_once(signals):
+    Path("epochly.py").write_text("""
+import lightning
+
+class Epochly(lightning.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        trainer.optimizers[0].param_groups[0]["weight_decay"] *= 2  # which a checkpoint holds
+        module.network[4].p = 0.1 * trainer.current_epoch  # which it does not
+""")
+    arguments = ["--trainer.callbacks", "epochly.Epochly"]
+    fit("unbroken", *arguments)
+    signals[1, 1] = signal.SIGTERM
+    assert wdd("fit", *TINY, *arguments, "--run_dir", "run") == 143
+    assert_same_run(fit("run", *arguments), "unbroken")
+
+
 def test_steps_after_the_checkpoint_are_logged_once(stopped):
     shutil.copy(LAST, "older.ckpt")
     fit("run")

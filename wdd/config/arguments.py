@@ -1,6 +1,7 @@
 """A command line of stacked configs and dotted flags, read into layers that know where they came from."""
 
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -84,13 +85,21 @@ def _written(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_written(element) for element in value]
     if hasattr(value, "__qualname__"):
-        return f"{value.__module__}.{value.__qualname__}"
+        return _shortest_path(value)
     plain = str(value) if isinstance(value, Path) else value.tolist() if hasattr(value, "tolist") else value
     require(
         isinstance(plain, str | int | float | list | None),
         f"a config holds numbers, text and the import paths of classes, not {value!r:.80}",
     )
     return plain
+
+
+def _shortest_path(named: Any) -> str:
+    """The path that a config would give: wdd.resnet18, and not wdd.models.resnet.resnet18."""
+    parts, name = named.__module__.split("."), named.__qualname__
+    homes = (".".join(parts[:count]) for count in range(1, len(parts)))
+    home = next((home for home in homes if getattr(sys.modules[home], name, None) is named), named.__module__)
+    return f"{home}.{name}"
 
 
 def stack_layers(layers: Sequence[Layer]) -> Flags:

@@ -9,7 +9,9 @@ import re
 from argparse import ArgumentError
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import MISSING, Field, field, fields
+from enum import Enum
 from functools import cache
+from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
 
 from wdd.config.files import as_text
@@ -121,8 +123,10 @@ def entries_of(settings: Any, prefix: str, only: Iterable[str] | None = None) ->
 
 
 def plain(value: Any) -> Any:
-    """Tuples become lists, as they do in a file."""
-    return [plain(element) for element in value] if isinstance(value, tuple | list) else value
+    """`value` as a file holds it."""
+    if isinstance(value, tuple | list):
+        return [plain(element) for element in value]
+    return str(value) if isinstance(value, PurePath) else value.name if isinstance(value, Enum) else value
 
 
 def _default(spec: Field[Any]) -> Any:

@@ -48,10 +48,12 @@ def _decimal_comma(node: yaml.SequenceNode) -> str | None:
     pairs = list(pairwise(node.value))
     touching = [right.start_mark.index == left.end_mark.index + 1 for left, right in pairs]
     spaces_elsewhere = not all(touching) and not any(map(all, pairwise(touching)))
+    only_pairs = len(node.value) % 2 == 0 and all(touching[::2])
     for (left, right), touches in zip(pairs, touching, strict=True):
         text = f"{left.value},{right.value}"
         could_be_one = touches and re.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?", text)
-        if could_be_one and (spaces_elsewhere or re.match(r"0\d", right.value)):
+        looks_decimal = only_pairs or left.value == "0" or "e" in text.lower()
+        if could_be_one and ((spaces_elsewhere and looks_decimal) or re.match(r"0\d", right.value)):
             return text
     return None
 

@@ -1,14 +1,19 @@
 """What each parameter group of a config is trained with, and what its decay will do over the run."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from wdd.config.fields import typed
-from wdd.config.optimizer import OptimizerConfig
+from wdd.config.optimizer import DEFAULTS, OptimizerConfig
 from wdd.config.run import MAIN_GROUP, RunConfig
 from wdd.config.trainer import Length
 from wdd.decay.forecast import Forecast, forecast
 from wdd.decay.schedules import DecaySchedule, Schedule
 from wdd.errors import InputError
+
+_OF_THE_RULE = ("decay", "cautious_decay", "decay_toward")
+# What a group's own optimizer takes from the main one, unless it sets them.
+INHERITED = ("lr", "weight_decay", *_OF_THE_RULE)
 
 
 class GroupSetting(NamedTuple):
@@ -31,7 +36,7 @@ def group_settings(config: RunConfig) -> dict[str, GroupSetting]:
         raise InputError("no optimizer is chosen: start from a config, such as --config adamw.yaml")
     settings = {MAIN_GROUP: GroupSetting(main, main.lr, main.weight_decay, main.flag)}
     for name, group in config.groups.items():
-        optimizer: OptimizerConfig = group.optimizer or main
+        optimizer = _with_rule_of(main, group.optimizer) if group.optimizer else main
         lr = optimizer.lr if "lr" in (optimizer.inner or optimizer).arguments else main.lr
         weight_decay = optimizer.weight_decay if "weight_decay" in optimizer.arguments else main.weight_decay
         settings[name] = GroupSetting(
@@ -41,6 +46,15 @@ def group_settings(config: RunConfig) -> dict[str, GroupSetting]:
             f"groups.{name}",
         )
     return settings
+
+
+def _with_rule_of(main: OptimizerConfig, own: OptimizerConfig) -> OptimizerConfig:
+    """Only wdd's optimizers take a rule. Any other has one of its own."""
+    if not all(str(each.known_as).startswith("wdd.") for each in (main, own)):
+        return own
+    rule = {"decay": DEFAULTS[str(main.known_as)].decay}
+    rule |= {name: main.arguments[name] for name in _OF_THE_RULE if name in main.arguments}
+    return replace(own, arguments=rule | own.arguments)
 
 
 def forecasts(config: RunConfig, length: Length) -> dict[str, Forecast | None]:

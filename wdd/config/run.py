@@ -137,7 +137,8 @@ class RunConfig:
             0 if seed is True else seed
         )  # LightningCLI's default is true
         values = read_fields(cls, single)
-        task = values.get("task", cls.task)
+        shipped = {task.module: name for name, task in TASKS.items()}
+        task = values["task"] = shipped.get(given := values.get("task", cls.task), given)
         model = read_fields(ModelConfig, nested(flags, "model"), "model.")
         model["network_args"] = model.get("network_args") or {}
         if task in TASKS and not model.get("network"):
@@ -212,7 +213,7 @@ class RunConfig:
 
     def as_dict(self) -> dict[str, Any]:
         """The content of config.yaml."""
-        return _as_plain(self)
+        return _as_written(self)
 
 
 _SINGLE = ("seed_everything", "name", "task", "checkpoint_seconds")
@@ -269,9 +270,11 @@ def data_settings_of(task: str) -> Any:
     return settings
 
 
-def _as_plain(value: Any) -> Any:
+def _as_written(value: Any) -> Any:
     if isinstance(value, OptimizerConfig):
         return value.as_dict()
     if is_dataclass(value):
         value = {spec.name: getattr(value, spec.name) for spec in fields(value) if spec.init}
-    return {key: _as_plain(part) for key, part in value.items()} if isinstance(value, dict) else plain(value)
+    return (
+        {key: _as_written(part) for key, part in value.items()} if isinstance(value, dict) else plain(value)
+    )

@@ -1,5 +1,6 @@
 """The `--trainer.*` flags: Lightning's, each marked with what it means for a run's identity."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil
@@ -56,7 +57,7 @@ class TrainerConfig:
     plugins: Any = setting(None, identity=False)
     strategy: Any = setting("auto", identity=False)
     check_val_every_n_epoch: int = setting(1, identity=False, least=1)
-    val_check_interval: int | None = setting(None, identity=False, least=1)
+    val_check_interval: int | float | None = setting(None, identity=False)
     num_sanity_val_steps: int | None = setting(None, identity=False)
 
     # Where it is computed, which changes only the rounding. The number of ranks is recorded apart.
@@ -101,6 +102,8 @@ class TrainerConfig:
         values = read_fields(cls, given, "trainer.")
         if steps := values.pop("fast_dev_run", False):
             values |= {"max_epochs": -1, "max_steps": int(steps), "enable_checkpointing": False}
+        if repr(values.get("val_check_interval")) == "1.0":  # in Lightning, once an epoch
+            values["val_check_interval"] = None
         if values.get("max_epochs") is None:
             values["max_epochs"] = DEFAULT_EPOCHS if values.get("max_steps", -1) == -1 else -1
         return cls(**values)
@@ -113,6 +116,10 @@ class TrainerConfig:
         require(
             not self.max_epochs == self.max_steps == -1,
             "--trainer.max_epochs or --trainer.max_steps must end the run: the schedule follows it",
+        )
+        require(
+            not isinstance(self.devices, str) or re.fullmatch(r"auto|-1|[\d, ]+", self.devices),
+            f"--trainer.devices must be auto, a count or a list of GPUs, not {self.devices}",
         )
         batches = self.limit_train_batches
         require(
@@ -145,12 +152,17 @@ class TrainerConfig:
         return min(limit for limit in (by_epochs, self.max_steps) if limit > 0)
 
     def _length_in_steps(self) -> Length:
+        interval = self.val_check_interval
+        require(
+            interval is None or (interval >= 1 and interval % 1 == 0),
+            f"--trainer.val_check_interval must be a number of steps, not {interval}",
+        )
         require(
             self.max_epochs in (None, -1) and not (self.min_epochs or self.limit_train_batches),
             "this data has no epochs: give the run's length as --trainer.max_steps, and leave out "
             "--trainer.max_epochs, min_epochs and limit_train_batches",
         )
-        steps = self.val_check_interval or ceil(self.max_steps / _EVALUATIONS_BY_DEFAULT)
+        steps = int(self.val_check_interval or ceil(self.max_steps / _EVALUATIONS_BY_DEFAULT))
         return Length(steps * self.accumulate_grad_batches, steps, self.max_steps, counts_steps=True)
 
     @property

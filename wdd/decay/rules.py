@@ -166,6 +166,7 @@ class PowerRule(Rule):
         )
 
     def per_step(self, step: Step) -> float:
+        """The paper's Eq. 1 has the powers 1 and 0, so d = λ·α. Its Eq. 2 has 1 and 1, so d = λ·lr."""
         return self._scaled(step, self.lr_power, self.schedule_power)
 
     def effective(self, step: Step) -> float:

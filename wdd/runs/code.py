@@ -6,10 +6,12 @@ versions a result lists apart.
 
 import ast
 import hashlib
+import importlib
 import inspect
+import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder
@@ -17,48 +19,73 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from wdd.errors import InputError
 
 Code = dict[str, str]
 
 _FOUNDATIONS = {"wdd", "torch", "torchvision", "torchmetrics", "lightning", "numpy", *sys.stdlib_module_names}
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages", Path(sysconfig.get_path("purelib")).name}
-# Python keeps running a module as it was when imported, so that reading of it stands until a reload.
+# Python keeps running a module as it was when imported, so its first reading stands until it is reloaded.
 _READ_WHEN_LOADED: dict[str, tuple[ModuleSpec, str, list[str]]] = {}
 
 
-def code_of(paths: Iterable[str]) -> Code:
+def code_of(paths: Collection[str]) -> Code:
     """The record of the classes and functions at these import paths, and of all that their files import."""
-    code: Code = {}
-    pending, seen = [], set()
-    for path in paths:
-        if path.startswith(("__main__.", "__main__:")):
-            code[path] = _digest(_source_in_main(path))
-        else:
-            pending.append(path.replace(":", "."))
-    while pending:
-        for spec in _modules_along(pending.pop()):
-            if spec.name in seen:
-                continue
-            seen.add(spec.name)
-            if _is_installed(spec):
-                code |= _versions(spec.name.partition(".")[0])
-            elif spec.origin:
-                depth = spec.name.count(".") + 1 + (spec.submodule_search_locations is not None)
-                digest, imports = _read(spec)
-                code["/".join(Path(spec.origin).parts[-depth:])] = digest
-                pending += imports
+    in_main = [path for path in paths if path.startswith(("__main__.", "__main__:"))]
+    code = {path: _digest(_source_in_main(path)) for path in in_main}
+    for spec in _modules_used_by(paths):
+        if _is_installed(spec):
+            code |= _versions(spec.name.partition(".")[0])
+        elif spec.origin:
+            depth = spec.name.count(".") + 1 + (spec.submodule_search_locations is not None)
+            code["/".join(Path(spec.origin).parts[-depth:])] = _read(spec)[0]
     return dict(sorted(code.items()))
 
 
+def reload_edited(paths: Collection[str]) -> bool:
+    """Import the user's files afresh if one may have been edited since its import, and say whether it was.
+
+    In a notebook, Python would otherwise run the old code while the record showed the new.
+    """
+    local = [spec for spec in _modules_used_by(paths) if spec.origin and not _is_installed(spec)]
+    loaded, started = [spec for spec in local if spec.name in sys.modules], psutil.Process().create_time()
+    if all(Path(str(spec.origin)).stat().st_mtime < started for spec in loaded):
+        return False
+    for spec in loaded:
+        if spec.cached:  # Python would trust it after an edit within the same second
+            Path(spec.cached).unlink(missing_ok=True)
+        importlib.reload(sys.modules[spec.name])
+    return True
+
+
 def files_in(arguments: Any) -> Code:
-    """A digest of each file that a network's arguments name, such as the weights that it starts from."""
+    """A digest of each file that a network's arguments name, such as the weights that it starts from.
+
+    A folder stands for the files directly in it.
+    """
     if isinstance(arguments, dict | list):
         parts = arguments.values() if isinstance(arguments, dict) else arguments
         return {name: digest for part in parts for name, digest in files_in(part).items()}
-    if isinstance(arguments, str) and len(arguments) < 255 and (path := Path(arguments)).is_file():
-        return {arguments: _file_digest(path.resolve(), path.stat().st_mtime_ns)}
-    return {}
+    if not isinstance(arguments, str) or not os.path.exists(arguments):  # noqa: PTH110  (it takes any text)
+        return {}
+    path = Path(arguments)
+    files = sorted(path.iterdir()) if path.is_dir() and not path.samefile(".") else [path]
+    return {
+        str(file): _file_digest(file.resolve(), file.stat().st_mtime_ns) for file in files if file.is_file()
+    }
+
+
+def _modules_used_by(paths: Iterable[str], seen: set[str] | None = None) -> Iterator[ModuleSpec]:
+    """Each module once, after the modules that it imports."""
+    seen = set() if seen is None else seen
+    for spec in (spec for path in paths for spec in _modules_along(path.replace(":", "."))):
+        if spec.name not in seen:
+            seen.add(spec.name)
+            if spec.origin and not _is_installed(spec):
+                yield from _modules_used_by(_read(spec)[1], seen)
+            yield spec
 
 
 def _modules_along(path: str) -> Iterator[ModuleSpec]:

@@ -111,16 +111,17 @@ class RunFolder:
     @property
     def holds_run(self) -> bool:
         """Whether a run has started here, so that its files are wdd's to replace."""
-        return self.config.is_file() and self.config.read_bytes().startswith(b"# A wdd run.")
+        if not self.config.is_file():
+            return False
+        content = self.config.read_bytes()  # which a power cut can leave empty
+        return content.startswith(b"# A wdd run.") or (
+            not content.strip(b"\0") and self.checkpoint.parent.is_dir()
+        )
 
     @property
     def has_ended(self) -> bool:
         """Whether it has a whole result. A power cut can leave an empty file, and that run is done again."""
-        try:
-            json.loads((self.path / RESULT_FILE).read_bytes())
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return False
-        return True
+        return _is_whole(self.path / RESULT_FILE)
 
     def lock(self) -> BaseFileLock:
         """Raises `filelock.Timeout` at once if another process has the run. A killed holder frees it."""
@@ -186,7 +187,7 @@ def plan_lock(sweep_dir: Path) -> BaseFileLock:
 
 def read_plan(sweep_dir: Path) -> tuple[str | None, list[PlannedRun]]:
     """The precision and runs of the sweep in `sweep_dir`, or None and no runs if none has started."""
-    if not (sweep_dir / PLAN_FILE).exists():
+    if not _is_whole(sweep_dir / PLAN_FILE):
         return None, []
     plan = upgrade_plan(_read(sweep_dir / PLAN_FILE))
     return plan["precision"], [PlannedRun(**run) for run in plan["runs"]]
@@ -209,6 +210,14 @@ def folder_name(text: str) -> str:
 def _write(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+    return True
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -109,7 +109,7 @@ def _what_it_did(settings: Flags, source: str, steps_per_epoch: int) -> Flags:
         constant = vars(Schedule("constant", warmup_epochs=options["warmup_epochs"]))
         changes = {f"schedule.{name}": value for name, value in constant.items() if value != options[name]}
     if not _accumulates_evenly(settings, source):
-        changes[FORMAT_1_MATHEMATICS] = "gave a short batch the weight of a full one when accumulating"
+        changes[FORMAT_1_MATHEMATICS] = "gave any short batch the weight of a full one when accumulating"
     elif settings["model.network"].startswith("timm.") and not settings["model.decay_biases_and_norms"]:
         changes[FORMAT_1_MATHEMATICS] = "decayed the weights that the network's no_weight_decay() lists"
     return changes

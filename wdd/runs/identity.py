@@ -29,12 +29,15 @@ class Identity:
     @classmethod
     def of(cls, config: RunConfig, data_fingerprint: str, ranks: int = 1) -> Self:
         """Call it once the config's classes are imported. `ranks` is above 1 where their number matters."""
-        code = code_of(config.named_code) | files_in(config.model.network_args)
+        is_shipped = str(config.model.network).startswith(("wdd.", "torchvision."))  # these open no files
+        code = code_of(config.named_code) | files_in({} if is_shipped else config.model.network_args)
         return cls(config.settings | ({"ranks": ranks} if ranks > 1 else {}), data_fingerprint, code)
 
     def settings_digest(self, defaults: Flags) -> str:
         """Defaults are left out, so that a release with a new option gives old runs their old digests."""
-        chosen = {flag: _plain(value) for flag, value in self.settings.items() if value != defaults.get(flag)}
+        chosen = {
+            flag: _comparable(value) for flag, value in self.settings.items() if value != defaults.get(flag)
+        }
         return digest([self.data_fingerprint, chosen])
 
     def digest(self, defaults: Flags) -> str:
@@ -45,13 +48,15 @@ class Identity:
         lines = []
         for flag in self.settings | stored.settings:
             default = _NOT_FLAGS.get(flag, defaults.get(flag))
-            now, before = (
-                run.settings.get(flag, None if default is MISSING else default) for run in (self, stored)
-            )
-            if _plain(now) == _plain(before) or (flag == "ranks" and stored.code is None):
+            if default is MISSING or flag.startswith("model.network_args."):
+                default = None if stored.code is None else "not given"  # format 1 did not store a null
+            now, before = self.settings.get(flag, default), stored.settings.get(flag, default)
+            if _comparable(now) == _comparable(before) or (flag == "ranks" and stored.code is None):
                 continue
             if flag == FORMAT_1_MATHEMATICS:
-                lines.append(f"wdd 0.1.0 {before}")
+                lines.append(f"wdd 0.1.0 {before}. It can be tested, but not continued")
+            elif flag == "schedule.shape" and stored.code is None and (now, before) == ("cosine", "constant"):
+                lines.append("wdd 0.1.0 held its learning rate constant, as --schedule.shape constant does")
             elif flag == "ranks":
                 lines.append(
                     f"it is on {now} ranks, but was on {before}, which changes this network's training"
@@ -80,7 +85,7 @@ class Identity:
 
 # A setting of format 1 runs only, which says what that release did differently.
 FORMAT_1_MATHEMATICS = "format_1_mathematics"
-_NOT_FLAGS = {"ranks": 1, FORMAT_1_MATHEMATICS: None}
+_NOT_FLAGS: Flags = {"ranks": 1, FORMAT_1_MATHEMATICS: None}
 
 
 def digest(content: Any) -> str:
@@ -98,8 +103,8 @@ def _is_same_file(recorded: str, given: str) -> bool:
     return recorded == given or Path(given).resolve().parts[-len(parts) :] == parts
 
 
-def _plain(value: Any) -> Any:
+def _comparable(value: Any) -> Any:
     """1 and 1.0 are one setting, and so are two floats that differ only by rounding."""
     if isinstance(value, list | tuple):
-        return [_plain(element) for element in value]
+        return [_comparable(element) for element in value]
     return f"{value:.12g}" if type(value) in (int, float) else value

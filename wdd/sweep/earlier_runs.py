@@ -1,6 +1,6 @@
 """Matching the runs that a sweep's folder already holds to today's code and mathematics."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -37,12 +37,42 @@ class Earlier(NamedTuple):
         return bool(self.edited or self.changed)
 
 
+def in_known_folders(plan: list[Planned], sweep_dir: Path) -> list[Planned]:
+    """A run keeps the folder that it was first given, even if the study now labels it otherwise."""
+    names = [run.folder for run in read_plan(sweep_dir)[1]] + [path.name for path in sweep_dir.glob("*")]
+    known = {name.rpartition(",")[2]: name for name in names}
+    taken = {planned.run.digest for planned in plan}
+
+    def placed(planned: Planned) -> Planned:
+        name = known.get(planned.run.digest)
+        if not name and (old := _format_1_digest(planned)) in known and old not in taken:
+            stored = _stored_identity(RunFolder(sweep_dir / known[old]))
+            name = (
+                known[old]
+                if stored and not planned.identity.changed_settings(stored, planned.defaults)
+                else None
+            )
+        return (
+            planned._replace(run=planned.run._replace(path=planned.run.path.with_name(name)))
+            if name
+            else planned
+        )
+
+    return list(map(placed, plan))
+
+
+def _format_1_digest(planned: Planned) -> str:
+    """Format 1 left the spacing of evaluations out of the digest that names a folder."""
+    settings = planned.identity.settings
+    without = {flag: settings[flag] for flag in settings if flag != "trainer.check_val_every_n_epoch"}
+    if len(without) == len(settings):
+        return planned.run.digest
+    return replace(planned.identity, settings=without).settings_digest(planned.defaults)
+
+
 def earlier_runs(plan: list[Planned], sweep_dir: Path, harmless: Collection[str]) -> list[Earlier]:
     """Also runs outside the plan, since a report of the folder would meet those too."""
-    return list(_differing(plan, sweep_dir, harmless))
-
-
-def _differing(plan: list[Planned], sweep_dir: Path, harmless: Collection[str]) -> Iterator[Earlier]:
+    found = []
     by_name = {planned.run.path.name: planned for planned in plan}
     today = {name: digest for planned in plan for name, digest in (planned.identity.code or {}).items()}
     for folder in map(RunFolder, sorted(sweep_dir.glob("*,*"))):
@@ -54,7 +84,8 @@ def _differing(plan: list[Planned], sweep_dir: Path, harmless: Collection[str]) 
             code = {name: today.get(name, digest) for name, digest in (stored.code or {}).items()}
             now, changed = replace(stored, code=code), []
         if changed or now.edited_since(stored):
-            yield Earlier(folder, now, now.edited_since(stored, harmless), changed)
+            found.append(Earlier(folder, now, now.edited_since(stored, harmless), changed))
+    return found
 
 
 def _stored_identity(folder: RunFolder) -> Identity | None:
@@ -86,7 +117,9 @@ def bring_up_to_date(runs: list[Earlier], sweep_dir: Path) -> None:
             with run.folder.lock():
                 if run.is_outdated:
                     _aside(sweep_dir).mkdir(exist_ok=True)
-                    write_plan(_aside(sweep_dir), str(read_plan(sweep_dir)[0]), [])  # a study, to a report
+                    write_plan(
+                        _aside(sweep_dir), str(read_plan(sweep_dir)[0]), []
+                    )  # so a report sees a study
                     places = (_aside(sweep_dir) / f"{run.folder.path.name},{number}" for number in count())
                     run.folder.path.rename(next(place for place in places if not place.exists()))
                 elif run.folder.has_ended:

@@ -18,7 +18,7 @@ from wdd.decay.wording import count, line
 from wdd.progress import progress_bar
 from wdd.runs.folder import PlannedRun, logs_folder, plan_lock, read_plan, write_plan
 from wdd.sweep import slurm
-from wdd.sweep.earlier_runs import bring_up_to_date, earlier_runs, require_up_to_date
+from wdd.sweep.earlier_runs import bring_up_to_date, earlier_runs, in_known_folders, require_up_to_date
 from wdd.sweep.plan import Planned, plan_runs
 from wdd.sweep.study import Study
 from wdd.sweep.supervisor import Supervisor, cpu_workers, worker_environments
@@ -50,13 +50,13 @@ def launch(
         plan = plan_runs(
             study, sweep_dir.absolute(), defaults | {"trainer.precision": precision}, not cluster
         )
-    earlier = earlier_runs(_in_known_folders(plan, sweep_dir), sweep_dir, harmless_edits)
+    earlier = earlier_runs(in_known_folders(plan, sweep_dir), sweep_dir, harmless_edits)
     if not run_again:
         require_up_to_date(earlier, sweep_dir)
     if dry_run:
         outdated = {run.folder.path.name for run in earlier if run.is_outdated}
         pending = _announce(
-            study, [each.run for each in _in_known_folders(plan, sweep_dir)], sweep_dir, outdated
+            study, [each.run for each in in_known_folders(plan, sweep_dir)], sweep_dir, outdated
         )
         sys.stdout.writelines(f"{run.path.name}\n" for run in pending)
         return 0
@@ -117,23 +117,12 @@ def _default_precision(trainer: TrainerConfig, cluster: slurm.SlurmOptions | Non
     return precision_of(trainer)
 
 
-def _in_known_folders(plan: list[Planned], sweep_dir: Path) -> list[Planned]:
-    """A run keeps the folder that it was first given, even if the study now labels it otherwise."""
-    names = [run.folder for run in read_plan(sweep_dir)[1]] + [path.name for path in sweep_dir.glob("*")]
-    known = {name.rpartition(",")[2]: name for name in names}
-
-    def placed(run: SweptRun) -> SweptRun:
-        return run._replace(path=run.path.with_name(known[run.digest])) if run.digest in known else run
-
-    return [planned._replace(run=placed(planned.run)) for planned in plan]
-
-
 @contextmanager
 def _recording(plan: list[Planned], sweep_dir: Path, precision: str) -> Iterator[list[SweptRun]]:
     """The runs, which become the sweep's plan unless the block fails, as a refused submission does."""
     sweep_dir.mkdir(parents=True, exist_ok=True)
     with plan_lock(sweep_dir):
-        plan = _in_known_folders(plan, sweep_dir)
+        plan = in_known_folders(plan, sweep_dir)
         yield [planned.run for planned in plan]
         records = [
             PlannedRun(run.path.name, run.flags.get("name", "run"), identity.settings)

@@ -95,6 +95,7 @@ def _axes(grid: dict[str, Any], prefix: str = "") -> Axes:
 def _values(flag: str, spec: Any) -> list[Any]:
     values = log_spaced(flag, spec) if isinstance(spec, dict) else _listed(spec)
     require(values, f"{flag} has no values")
+    require(values.count(0) < 2, f"{flag} has 0 twice, as [0,1,0,5] would: write decimals with a point")
     return values
 
 

@@ -80,6 +80,6 @@ class _Epochs:
         The two differ at an epoch's end, where the last batch is short and the last step has fewer batches.
         """
         start = index - index % accumulation
-        end = min(start + accumulation, int(self._source.trainer.num_training_batches))  # type: ignore[union-attr]
+        end = min(start + accumulation, len(self), int(self._source.trainer.num_training_batches))  # type: ignore[union-attr]
         examples = sum(self._batches.size(other) for other in range(start, end))
         return accumulation * self._batches.size(index) / examples

@@ -179,6 +179,9 @@ class Task(LightningModule):
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._hold(batch, f"test{dataloader_idx or ''}")
 
+    def predict_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        return self(batch if isinstance(batch, Tensor) else batch[0])
+
     def _hold(self, batch: Any, split: str) -> None:
         inputs, targets = batch[:2]
         # A rank's part of a short last batch may be empty.

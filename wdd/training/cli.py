@@ -22,7 +22,7 @@ from wdd.config.arguments import Layer, naming_files, stack_layers
 from wdd.config.fields import not_a_setting, parse, require_value, wrong_type
 from wdd.config.files import as_text
 from wdd.config.flags import Flags
-from wdd.config.groups import group_settings
+from wdd.config.groups import INHERITED, group_settings
 from wdd.config.optimizer import ClassConfig, OptimizerConfig
 from wdd.config.run import TASKS, GroupConfig, ModelConfig, RunConfig, data_settings_of
 from wdd.config.trainer import PARTS, TrainerConfig
@@ -141,7 +141,7 @@ def _with_full_paths(data: Any) -> Any:
 def _complete_optimizer(
     given: OptimizerConfig, inherits: bool = False, is_inner: bool = False
 ) -> OptimizerConfig:
-    """With its full path, typed arguments and defaults. One that `inherits` gets no default lr or λ."""
+    """With its full path, typed arguments and defaults. One that `inherits` gets none for `INHERITED`."""
     try:
         blank = parse(OptimizerCallable, f"--value={given.path}")
     except ArgumentError as error:
@@ -151,7 +151,7 @@ def _complete_optimizer(
         defaults["weight_decay"] = 0.0  # the wrapper applies the decay
     known = list(defaults)
     if inherits:
-        defaults = {name: value for name, value in defaults.items() if name not in ("lr", "weight_decay")}
+        defaults = {name: value for name, value in defaults.items() if name not in INHERITED}
     arguments = dict(defaults)
     for name, value in given.arguments.items():
         flag = f"{given.flag}.{name}"
@@ -213,6 +213,12 @@ def _dumped(part: str, words: tuple[str, ...]) -> str:
         raise InputError(f"--trainer.{part}: {_cause(error)}") from None
     value = json.loads(dumped)["trainer"][part]
     return json.dumps([value] if part == "callbacks" and isinstance(value, dict) else value)
+
+
+def forget_signatures() -> None:
+    """What was read of the classes' arguments is stale once a module is reloaded."""
+    parse.cache_clear()
+    _dumped.cache_clear()
 
 
 def trainer_parts(trainer: TrainerConfig) -> dict[str, Any]:

@@ -50,8 +50,8 @@ def fit(argv: list[str]) -> int:
     from wdd.training.stopping import Stopped, StopRequest
 
     show_help(argv)
-    if "--print_config" in argv:
-        return _print_config([word for word in argv if word != "--print_config"])
+    if any(map(_asks_to_print, argv)):
+        return _print_config(argv)
     launch = read_launch(read_layers(argv))
     try:
         with tuned_process():
@@ -72,8 +72,8 @@ def test(argv: list[str]) -> int:
     from wdd.training.score import score_checkpoint
 
     show_help(argv)
-    if "--print_config" in argv:
-        return _print_config([word for word in argv if word != "--print_config"], training=False)
+    if any(map(_asks_to_print, argv)):
+        return _print_config(argv, training=False)
     launch = read_launch(read_layers(argv), training=False)
     with tuned_process():
         is_finite = score_checkpoint(launch)
@@ -83,16 +83,22 @@ def test(argv: list[str]) -> int:
     return 0
 
 
+def _asks_to_print(word: str) -> bool:
+    return word.partition("=")[0] == "--print_config"
+
+
 def _print_config(argv: list[str], training: bool = True) -> int:
     from wdd.config.files import dump_yaml
     from wdd.training.launch import read_launch
     from wdd.training.preflight import check_without_data
     from wdd.training.process import tuned_process
 
-    config = read_launch(read_layers(argv), training, needs_optimizer=False).config
+    layers = read_layers([word for word in argv if not _asks_to_print(word)])
+    config = read_launch(layers, training, needs_optimizer=False).config
     with tuned_process():
         check_without_data(config)
-    print(dump_yaml(config.as_dict()), end="")
+    is_short = any(word.startswith("--print_config=skip_") for word in argv)  # LightningCLI's options
+    print(dump_yaml(config.chosen if is_short else config.as_dict()), end="")
     return 0
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from wdd.config.flags import Flags
+from wdd.config.groups import group_settings
 from wdd.config.run import MAIN_GROUP, RunConfig
 from wdd.data.base import Data
 from wdd.decay.forecast import Forecast
@@ -61,11 +62,11 @@ class Console(Callback):
         ]
 
     def _group_line(self, group: dict[str, Any]) -> str:
-        own = getattr(self._config.groups.get(group["name"].removesuffix("_exempt")), "optimizer", None)
+        settings = group_settings(self._config)
+        optimizer = settings.get(group["name"].removesuffix("_exempt"), settings[MAIN_GROUP]).optimizer
         numbers = f"peak lr {number(group['initial_lr'])}, λ = {number(group.get('weight_decay', 0))}"
-        return line(
-            "group", f"{group['name']}: {_size(group):,} weights, {numbers}{f', {own.path}' if own else ''}"
-        )
+        rule = f"{optimizer.path}, {optimizer.rule.name}" if optimizer.rule else optimizer.path
+        return line("group", f"{group['name']}: {_size(group):,} weights, {numbers}, {rule}")
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         self._bar.update(self._row, completed=trainer.global_step)

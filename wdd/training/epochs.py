@@ -8,6 +8,7 @@ from torch import Tensor
 
 from wdd.callbacks import NormMonitor, WeightDecayMonitor
 from wdd.config.trainer import Length
+from wdd.errors import require
 from wdd.tasks.datamodule import DataModule
 from wdd.tasks.task import Task
 from wdd.training.stopping import Diverged
@@ -42,6 +43,7 @@ class EpochLog(Callback):
 
     def score_last_epoch(self, trainer: Trainer, task: Task, batches: DataModule) -> None:
         """A callback may end the run after an epoch that had no test pass."""
+        require(self.rows, "--trainer.callbacks: a callback ended the run before its first step")
         if "test/loss" in self.rows[-1]:
             return
         loggers, trainer.loggers = trainer.loggers, []  # `validate` would log one step too late

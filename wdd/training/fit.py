@@ -14,10 +14,12 @@ from wdd.config.groups import forecasts
 from wdd.data.base import Data
 from wdd.decay.rules import DecayTooStrongError
 from wdd.errors import InputError
+from wdd.runs.code import reload_edited
 from wdd.runs.folder import Result
 from wdd.runs.identity import Identity
 from wdd.tasks.datamodule import DataModule
 from wdd.training.capture import Execution
+from wdd.training.cli import forget_signatures
 from wdd.training.console import Console, print_ending, print_resume
 from wdd.training.epochs import EpochLog
 from wdd.training.events import start_logging
@@ -56,6 +58,9 @@ def fit(
         Stopped: After Ctrl-C or SIGTERM, with a checkpoint saved.
     """
     launch = read_launch(python_layers(config, flags or {}))
+    if reload_edited(launch.config.named_code):
+        forget_signatures()
+        launch = read_launch(python_layers(config, flags or {}))
     with tuned_process():
         return train(launch, StopRequest())
 

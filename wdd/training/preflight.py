@@ -8,7 +8,8 @@ from wdd.config.groups import forecasts
 from wdd.config.run import TASKS, RunConfig
 from wdd.data.settings import NAMED_SOURCES, NAMED_TEXTS, steps_per_epoch
 from wdd.errors import InputError, require
-from wdd.tasks.networks import find_factory
+from wdd.tasks.networks import build_network, find_factory
+from wdd.training.optimizers import build_optimizer
 from wdd.training.trainer import build_trainer
 
 
@@ -29,6 +30,9 @@ def check_without_data(config: RunConfig) -> None:
             raise InputError(f"--model.network {network} cannot be built: {error}") from None
     if config.task not in TASKS:
         return
+    if config.optimizer and config.groups:  # the number of classes changes no parameter's name
+        offered = {"num_classes": 2, "context": 2}
+        build_optimizer(config, build_network(str(network), config.model.network_args, offered))
     data = config.data
     require(
         data.source in (*NAMED_SOURCES, *NAMED_TEXTS) or Path(data.source).exists(),
@@ -37,5 +41,10 @@ def check_without_data(config: RunConfig) -> None:
     if config.optimizer and config.task == "text":
         forecasts(config, config.trainer.length(None))
     elif config.optimizer and (images := data.train_size or NAMED_SOURCES.get(data.source)):
-        images -= 0 if data.train_size else data.val_size
+        room = NAMED_SOURCES.get(data.source, images + data.val_size) - data.val_size
+        require(
+            (data.train_size or 2) <= room,
+            f"--data.train_size and --data.val_size are too many for {data.source}",
+        )
+        images = min(images, room)
         forecasts(config, config.trainer.length(steps_per_epoch(images, data.batch_size)))

@@ -3,10 +3,12 @@
 import ctypes
 import logging
 import platform
+import random
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 
@@ -35,6 +37,18 @@ def tuned_process() -> Iterator[None]:
         for name, level in _LOG_LEVELS.items():
             undo.callback(logging.getLogger(name).setLevel, logging.getLogger(name).level)
             logging.getLogger(name).setLevel(level)
+        # A run seeds every generator, so a random search around `wdd.fit` would draw one point for ever.
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+        undo.enter_context(torch.random.fork_rng(gpus))
+        # A Trainer sets these two for good.
+        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        undo.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
         undo.enter_context(warnings.catch_warnings())
         # Lightning's guesses at what might be wrong are about loaders and launchers that wdd manages itself.
         warnings.filterwarnings("ignore", category=PossibleUserWarning)

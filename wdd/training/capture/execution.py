@@ -45,7 +45,9 @@ class Execution(Callback):
         if self._compile:
             # A sweep's runs share the compiled code, and by default a ninth shape would run uncompiled.
             torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-            pl_module.passes = Passes(pl_module.step, torch.compile(pl_module.step, dynamic=False))
+            # By default compiled dropout draws other numbers, which would make it another run.
+            compiled = torch.compile(pl_module.step, dynamic=False, options={"fallback_random": True})
+            pl_module.passes = Passes(pl_module.step, compiled)
         if pl_module.device.type == "cuda" and self._cuda_graph is not False:
             self._capture_if_safe(trainer, pl_module)
         elif pl_module.device.type == "cpu" and trainer.world_size > 2:

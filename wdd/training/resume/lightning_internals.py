@@ -1,7 +1,9 @@
 """Lightning's Trainer, less the parts that lose or miscount a run. All use of its private API is here."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -11,6 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 
+from wdd.callbacks import NormMonitor, WeightDecayMonitor
 from wdd.training.resume.position import Position
 
 
@@ -76,9 +79,26 @@ class _Checkpoints(_CheckpointConnector):
         epoch, batch, step = len(state["epochs"]), state["batch"], self._loaded_checkpoint["global_step"]
         fit_loop.epoch_progress.increment_by(epoch)
         fit_loop.epoch_loop.seek(epoch * state["batches_per_epoch"], batch, step)
+        if batch:
+            fit_loop.epoch_loop.after_epoch_start = partial(self._restore_again, self._loaded_checkpoint)
+
+    def _restore_again(self, checkpoint: dict[str, Any]) -> None:
+        """Undo what `on_train_epoch_start` has just done a second time, such as scaling λ.
+
+        Lightning would skip that hook, and lose whatever it sets that no checkpoint holds.
+        """
+        self._loaded_checkpoint = checkpoint
+        self.trainer.strategy.load_model_state_dict(checkpoint)
+        self.restore_optimizers_and_schedulers()
+        self._loaded_checkpoint = {}
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            state = checkpoint["callbacks"].get(callback.state_key)
+            if state and not isinstance(callback, WeightDecayMonitor | NormMonitor):
+                callback.load_state_dict(state)
 
 
 class _EpochLoop(_TrainingEpochLoop):
+    after_epoch_start: Callable[[], None] | None = None
     _skipped_batches = 0
     _step_arguments: list[str] | None = None
 
@@ -95,6 +115,9 @@ class _EpochLoop(_TrainingEpochLoop):
         super().reset()
         self.batch_progress.increment_by(self._skipped_batches)
         self._skipped_batches = 0
+        if self.after_epoch_start:
+            self.after_epoch_start()
+            self.after_epoch_start = None
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         """A run's final error is always that of its final weights."""
