@@ -267,7 +267,7 @@ def test_a_tie_where_decay_is_negligible_is_called_that(tmp_path):
 @pytest.mark.parametrize(
     ("weight_decays", "status"),
     [
-        ([0.1], "does not hold as run, but is only tested by tuning λ for both"),
+        ([0.1], "does not hold as run, though a fair test would tune λ for both"),
         ([1e-6, 1e-5], "is not tested, since decay is negligible in every run of AdamW"),
         ([1e-5, 0.1], "does not hold"),
     ],

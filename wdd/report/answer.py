@@ -15,6 +15,7 @@ from wdd.runs.tables import Runs
 PAPER = "On the Pitfalls of Weight Decay Decoupling"
 _ORDINALS = {1: "first", 2: "second", 3: "third"}
 _MOST_LISTED = 3
+_NOTHING = 0.01  # a sentence rounds a gap under this share of the margin to 0
 
 
 def answer(analysis: Analysis) -> list[list[str]]:
@@ -176,7 +177,7 @@ def _size(gap: Gap, at_most: str = "") -> str:
 
 def _so_far(gap: Gap) -> str:
     metric, mean = gap.experiment.metric, gap.difference.mean
-    lean = "the same" if abs(mean) < metric.margin / 100 else f"{metric.amount(mean)} {gap.direction}"
+    lean = "the same" if abs(mean) < _NOTHING * metric.margin else f"{metric.amount(mean)} {gap.direction}"
     return f"So far the {metric.name} of {gap.method.title} is {lean}"
 
 
@@ -199,8 +200,9 @@ def _claim(opening: str, claim: Claim, both: str = "") -> str:
     if claim.status == "is undecided" and gap.verdict == "inconclusive":
         sentence += f": {outlook([gap])}"
     # Luck can make a measured loss negative, which is to say that nothing was lost.
-    sides = zip((gap.method, gap.baseline), gap.values, strict=True)
-    lost = listed(f"{gap.experiment.metric.amount(max(0, value))} with {side.title}" for side, value in sides)
+    losses = [value if value >= _NOTHING * gap.experiment.margin else 0 for value in gap.values]
+    sides = zip((gap.method, gap.baseline), map(gap.experiment.metric.amount, losses), strict=True)
+    lost = listed(f"{amount} with {side.title}" for side, amount in sides)
     return f"{sentence}. Tuning {listed(map(symbol, gap.axes))} one at a time loses {lost}."
 
 

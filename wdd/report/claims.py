@@ -40,7 +40,7 @@ class Claim:
     comparison: Comparison
     overall: Gap
     details: list[Gap]
-    untested: str = ""
+    untested: str
 
     def statement(self, both: str = "") -> str:
         """What the paper says of this pair. `both` stands for their two names."""
@@ -62,7 +62,7 @@ class Claim:
         status = "holds" if verdict == "equivalent" else "does not hold"
         # One λ means very different things under L2 and under decoupled decay.
         if self.number == 2 and any(WEIGHT_DECAY not in method.axes for method in self.comparison.methods):
-            return f"{status} as run, but is only tested by tuning λ for both"
+            return f"{status} as run, though a fair test would tune λ for both"
         return status
 
 
