@@ -106,7 +106,7 @@ def test_toom_cook_is_exact_with_every_derivative(convolve, shape):
     assert torch.autograd.gradgradcheck(convolve, (maps, kernel), fast_mode=True)
 
 
-@pytest.mark.parametrize("side", [1, 2, 3, 4, 8, 9])
+@pytest.mark.parametrize("side", [1, 2, 3, 4, 8, 9, 16, 17])
 @pytest.mark.parametrize(("kind", "stride"), [(conv3x3, 1), (conv3x3, 2), (projection, 2)])
 def test_autocast_rounds_no_worse_than_bfloat16(kind, stride, side):
     conv, images = kind(16, 16, stride), torch.randn(MIN_BATCH + side % 2, 16, side, side)

@@ -56,8 +56,10 @@ class Conv3x3(_ShortCutConv):
             linear = onednn_linear if dtype == torch.float32 else F.linear
             output = linear(maps.flatten(1), dense_matrix(kernel, height, width, stride))
             return _as_maps(output, input, self)
-        if side <= SMALL_SIDE and (dtype == torch.bfloat16 or (dtype and stride > 1)):
-            return nchw(convolve_across_batch(maps, kernel, stride))
+        if dtype == torch.bfloat16 and side <= SMALL_SIDE * stride:
+            return nchw(convolve_across_batch(maps, kernel, stride, stack=64))
+        if dtype == torch.float32 and side <= SMALL_SIDE and stride > 1:
+            return nchw(convolve_across_batch(maps, kernel, stride, stack=32))
         return self._conv_forward(input, self.weight, None)
 
 

@@ -66,8 +66,8 @@ def dense_matrix(kernel: Tensor, height: int, width: int, stride: int) -> Tensor
     return torch.cat(windows).flatten(1)
 
 
-def convolve_across_batch(maps: Tensor, kernel: Tensor, stride: int) -> Tensor:
-    """Convolve with images as a third, innermost axis: oneDNN then skips the padding of the other two."""
-    stacks = maps.unflatten(0, (-1, gcd(len(maps), 32))).movedim(1, 3).contiguous()
+def convolve_across_batch(maps: Tensor, kernel: Tensor, stride: int, stack: int) -> Tensor:
+    """Convolve with up to `stack` images as an innermost axis: oneDNN then skips the other two's padding."""
+    stacks = maps.unflatten(0, (-1, gcd(len(maps), stack))).movedim(1, 3).contiguous()
     output = F.conv3d(stacks.movedim(4, 1), nchw(kernel)[..., None], None, (stride, stride, 1), (1, 1, 0))
     return output.permute(0, 4, 2, 3, 1).contiguous().flatten(0, 1)
