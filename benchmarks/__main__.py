@@ -18,6 +18,7 @@ PARTS = {
     "sweep": "sweeps:sweep",
     "optimizers": "optimizers:optimizers",
     "scaling": "scaling:scaling",
+    "precisions": "sweeps:precisions",
     "plain": "training:plain",
     "rules": "training:rules",
     "shapes": "training:shapes",

@@ -1,5 +1,6 @@
-"""Runs an hour of `wdd sweep` on a CPU, and of tuned loops laid over the cores in each way."""
+"""`wdd sweep` on a CPU: its runs an hour against tuned loops, and its results in either precision."""
 
+import json
 import multiprocessing
 import statistics
 import tempfile
@@ -68,3 +69,19 @@ def sweep(source: str, device: str) -> Figures:
             tuned.append(tuned_runs_an_hour(flags, baseline, processes, threads // processes))
             yield f"{baseline}_{processes}_at_a_time", round(tuned[-1])
     yield "times_as_fast_as_tuned", round(default / max(tuned), 2)
+
+
+def precisions(source: str, device: str, flags: dict[str, Any] | None = None) -> dict[str, list[float]]:
+    """Each seed's test error after five of the paper's epochs. It needs no quiet machine."""
+    errors: dict[str, list[float]] = {"32-true": [], "bf16-mixed": []}
+    study = {
+        "set": {"trainer.max_epochs": 5} | (flags or {}),
+        "grid": {"trainer.precision": list(errors)},
+        "seeds": [0, 1, 2],
+    }
+    with tempfile.TemporaryDirectory() as name:
+        time_sweep(Path(name), study, "--data.source", source, "--trainer.accelerator", device)
+        for path in sorted(Path(name).rglob("result.json")):
+            result = json.loads(path.read_text())
+            errors[result["precision"]].append(result["final_test_error"])
+    return errors

@@ -5,11 +5,11 @@ import os
 
 import pytest
 
-from benchmarks import gpu_check
+from benchmarks import gpu_check, scaling, sweeps
 from benchmarks.gpu_check import THE_PAPERS, Part, plan, run_part, times_as_fast_as_tuned
 from benchmarks.host import host
 from benchmarks.random_images import write_images
-from benchmarks.training import Case, TakeTurns, time_case
+from benchmarks.training import Case, TakeTurns, short_epoch, time_case
 from tests.running import fit, result
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -33,6 +33,22 @@ def test_a_text_is_timed_from_one_evaluation_to_the_next(tmp_path):
         Case(flags, ("tuned_eager_bfloat16",), steps=2, rounds=2, text=True), str(tmp_path / "text"), "cpu"
     )
     assert [len(epochs) for epochs in TakeTurns.seconds.values()] == [3, 3]
+
+
+def test_a_sweep_and_the_tuned_processes_each_give_a_pace():
+    flags = {"data.source": "digits"} | short_epoch(steps=1, batch_size=50)
+    assert sweeps.swept_runs_an_hour(flags, runs=1) > 0
+    assert sweeps.tuned_runs_an_hour(flags, "tuned_eager", processes=2, threads=1) > 0
+
+
+def test_each_precision_gets_three_seeds():
+    errors = sweeps.precisions("digits", "cpu", short_epoch(1, 50) | {"trainer.max_epochs": 1})
+    assert {name: len(seeds) for name, seeds in errors.items()} == {"32-true": 3, "bf16-mixed": 3}
+
+
+@pytest.mark.parametrize("job", ["audit_groups", "fit_epochs", "explain_restarts"])
+def test_an_interface_takes_its_job(job):
+    assert scaling.seconds_of(job, 4) > 0
 
 
 def test_every_step_that_the_host_is_timed_on_is_a_replay():
