@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import wdd
-from tests.monitor.loops import Curves
+from tests.monitor.loops import Curves, take_steps, weights
 from wdd.errors import InputError
 
 OPTIONS = {"lr": 0.01, "weight_decay": 0.5}
@@ -56,14 +57,41 @@ class Subclass(torch.optim.AdamW):
     """Not torch's own, so it is shadowed and replayed."""
 
 
+class Averaging(torch.optim.AdamW):
+    def step(self, closure=None):
+        for weight in self.param_groups[0]["params"]:
+            dist.all_reduce(weight.grad)
+        return super().step(closure)
+
+
+def watched_by_one_rank(rank):
+    """Copies of an optimizer that communicates must not: the other rank has none to answer them."""
+    optimizer = Averaging(weights(), **OPTIONS)
+    with wdd.watch(optimizer, every=1) if rank == 0 else nullcontext():
+        take_steps(optimizer, range(3))
+    return optimizer.param_groups[0]["params"][0].tolist()
+
+
+def shrunk_on_one_rank(rank):
+    """The ranks come to different findings, and must still make the same all-reduces."""
+    model = fully_shard(network(), mesh=init_device_mesh("cpu", (2,)))
+    optimizer, part = Subclass(model.parameters(), **OPTIONS), model[0].weight.detach().to_local()
+    optimizer.register_step_post_hook(lambda *_: part.mul_(1 - rank / 2))
+    return "decay/kept" in train(model, optimizer)["latest"]
+
+
 def main(rank, folder):
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
-    results = {kind.__name__: dict(ways(kind)) for kind in (torch.optim.AdamW, wdd.Adam, Subclass)}
-    try:
-        flat = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=True)
-        wdd.watch(torch.optim.AdamW(flat.parameters()))
-    except InputError as error:
-        results["refusal"] = str(error)
+    results = {kind.__name__: dict(ways(kind)) for kind in (wdd.Adam, Subclass)}
+    results |= {"weights": watched_by_one_rank(rank), "has kept": shrunk_on_one_rank(rank)}
+    model, results["refusals"] = network(), []
+    wdd.watch(watched_first := torch.optim.AdamW(model.parameters()))
+    flat = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+    for call in (watched_first.step, lambda: wdd.watch(torch.optim.AdamW(flat.parameters()))):
+        try:
+            call()
+        except InputError as error:
+            results["refusals"].append(str(error))
     (folder / f"{rank}.json").write_text(json.dumps(results))
     dist.destroy_process_group()
 

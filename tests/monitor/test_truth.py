@@ -228,10 +228,76 @@ def test_a_hook_that_sets_the_decay():
     assert watcher.latest["decay/kept"] == pytest.approx(0.95**3)
 
 
-def test_weights_that_are_loaded_between_steps_are_no_decay(capsys):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda step, weight: weight.copy_(noise(step + 99, weight)),
+        lambda step, weight: weight.lerp_(noise(99, weight), 0.02),
+        lambda step, weight: weight.mul_(0.98).add_(noise(step + 99, weight), alpha=0.02),
+        lambda step, weight: weight.mul_(0.98),
+    ],
+    ids=["loaded", "pulled to an anchor", "shrunk and perturbed", "shrunk"],
+)
+def test_a_change_that_begins_between_logged_steps_is_noticed_before_the_next(change, capsys):
     (weight,) = params = weights()
-    curves = run(AdamW(params), 3, after=lambda step: weight.data.copy_(noise(step + 9, weight)))
-    assert len(curves["decay/kept"]) == 3 and capsys.readouterr().out == ""
+    curves = run(AdamW(params), 20, every=10, after=lambda step: step > 3 and change(step, weight.data))
+    assert list(curves["decay/kept"]) == [0] and "step 9: Something besides" in capsys.readouterr().out
+
+
+def test_another_optimizer_of_the_same_weights(capsys):
+    other = AdamW(params := weights(), lr=0.1)
+    curves = run(AdamW(params), 3, after=lambda _: other.step())
+    assert list(curves["decay/kept"]) == [0] and len(curves["decay/per_step"]) == 3
+    assert "or another optimizer" in capsys.readouterr().out
+
+
+def test_weights_that_are_swapped_out_and_back_are_unchanged(capsys):
+    optimizer = pypi.ScheduleFreeAdamW(weights(), lr=0.1, weight_decay=0.1)
+    optimizer.train()
+    curves = run(optimizer, 20, after=lambda _: (optimizer.eval(), optimizer.train()))
+    assert len(curves["decay/kept"]) == 20 and capsys.readouterr().out == ""
+
+
+def test_a_flag_that_flips_after_another_setting_has_changed_at_every_step():
+    def change(step, group):
+        group.update(eps=1e-8 * (1 + step), decoupled_weight_decay=step < 8)
+
+    curves = run(AdamW(weights(), weight_decay=0.5), 10, before=change)
+    assert list(curves["decay/kept"]) == list(range(8))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("times", [1.03, 1.5, 2.5, 4.1, 6])
+def test_a_decay_near_the_resolution_of_16_bit_weights(dtype, times, capsys):
+    shrink = times * torch.finfo(dtype).eps / 2
+    params = weights((50, 50), dtype=dtype)
+    size = params[0].detach().float().norm()
+    optimizer = torch.optim.Muon(params, lr=0.01, weight_decay=100 * shrink)
+    curves = run(optimizer, 40, every=40, gradient=no_gradient)
+    if times < 4:
+        assert decay_tags(curves) == set() and "distorted by rounding" in capsys.readouterr().out
+    else:
+        real = math.log(params[0].detach().float().norm() / size)
+        assert math.log(curves["decay/kept"][39]) == pytest.approx(real, rel=0.05)
+
+
+def test_an_optimizer_with_another_name_for_lambda_and_no_closure(capsys):
+    class Homemade(torch.optim.Optimizer):
+        def __init__(self, params, lr=0.1, wd=0.1):
+            super().__init__(params, {"lr": lr, "wd": wd})
+
+        @torch.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                for weight in group["params"]:
+                    weight.mul_(1 - group["lr"] * group["wd"]).sub_(weight.grad.sign(), alpha=group["lr"])
+
+    model = torch.nn.Linear(8, 6)
+    optimizer = Homemade([{"params": [model.weight], "wd": 0.0}, {"params": [model.bias]}])
+    assert [row["status"] for row in wdd.audit(optimizer, model).rows] == ["exempt", "unknown"]
+    curves = run(optimizer, 3)
+    assert curves["decay/kept"][2] == pytest.approx(0.99**3) and len(curves["decay/to_update"]) == 3
+    assert capsys.readouterr().out == ""
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import pytorch_optimizer as pypi
+import timm.optim
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -75,7 +76,9 @@ def test_a_resume_logs_the_same_and_repeats_no_finding(build, capsys):
     assert curves == whole and capsys.readouterr().out == findings
 
 
-@pytest.mark.parametrize("kind", [AdamW, lambda params: torch.optim.SGD(params, momentum=0.9)])
+@pytest.mark.parametrize(
+    "kind", [AdamW, lambda params: torch.optim.SGD(params, momentum=0.9), timm.optim.Lion]
+)
 def test_kept_is_unknown_after_a_resume_without_the_state(kind, capsys):
     take_steps(optimizer := kind(weights()), range(2))
     curves = run(optimizer, 2)
@@ -130,6 +133,16 @@ def test_groups_come_and_go():
     optimizer.param_groups.pop()
     take_steps(optimizer, range(2))
     assert watcher.latest["decay/kept"] == pytest.approx(0.99**6)
+    assert not any("group" in tag for tag in watcher.latest)
+
+
+def test_a_group_does_not_inherit_the_share_of_the_one_whose_place_it_takes(capsys):
+    optimizer = AdamW([{"params": [weight]} for weight in weights((4,), (9,))])
+    watcher = wdd.watch(optimizer)
+    take_steps(optimizer, range(2))
+    optimizer.param_groups.pop(0)
+    take_steps(optimizer, range(2))
+    assert "decay/kept" not in watcher.latest and "replaced the weights" in capsys.readouterr().out
 
 
 def test_the_step_with_which_a_distributed_checkpoint_creates_state_is_not_logged():
@@ -137,6 +150,8 @@ def test_the_step_with_which_a_distributed_checkpoint_creates_state_is_not_logge
     watcher = wdd.watch(optimizer := AdamW(model.parameters()))
     get_state_dict(model, optimizer)
     assert optimizer.state and watcher.latest == {}
+    take_steps(optimizer, range(2))
+    assert watcher.latest["decay/kept"] == pytest.approx((1 - 1e-5) ** 2, abs=1e-12)
 
 
 def test_a_step_that_raises_is_not_counted():
@@ -147,10 +162,34 @@ def test_a_step_that_raises_is_not_counted():
     assert watcher.latest["decay/kept"] == pytest.approx(0.99**2)
 
 
-def test_a_compiled_step():
+def test_twins_do_not_run_an_optimizers_compiled_code():
+    shapes = []
+
+    def backend(graph, inputs):
+        shapes.append(inputs[-1].shape)
+        return graph
+
+    @torch.compile(backend=backend)
+    def sign(gradient):
+        return gradient.sign()
+
+    class Compiled(AdamW):
+        def step(self, closure=None):
+            for weight in self.param_groups[0]["params"]:
+                weight.grad = sign(weight.grad)
+            super().step()
+
+    curves = run(Compiled(weights(), lr=0.1, weight_decay=0.1), 2)
+    assert shapes == [(6, 8)] and curves["decay/kept"][1] == pytest.approx(0.99**2)
+
+
+@pytest.mark.parametrize("closure", [None, lambda: torch.ones(())])
+def test_a_compiled_step(closure):
     watcher = wdd.watch(optimizer := AdamW(weights(), lr=0.1, weight_decay=0.1))
     optimizer.step = torch.compile(optimizer.step, backend="eager")
-    take_steps(optimizer, range(3))
+    optimizer.param_groups[0]["params"][0].grad = torch.ones(6, 8)
+    for _ in range(3):
+        optimizer.step(closure)
     assert watcher.latest["decay/kept"] == pytest.approx(0.99**3)
 
 
@@ -178,6 +217,24 @@ def test_gradients_before_or_after_clipping(early):
     torch.nn.utils.clip_grad_norm_(params, 0.5)
     optimizer.step()
     assert watcher.latest["grad_norm/loss"] == pytest.approx(math.sqrt(48) if early else 0.5)
+
+
+@pytest.mark.parametrize("is_unscaled", [False, True])
+def test_gradients_that_are_read_early_never_carry_the_loss_scale(is_unscaled):
+    (weight,) = params = weights()
+    optimizer, scaler = AdamW(params), torch.amp.GradScaler("cpu")
+    watcher = wdd.watch(optimizer, log=(curves := Curves()), every=1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        scaler.scale(weight.sum()).backward()
+        watcher.read_gradients()
+        scaler.unscale_(optimizer)
+        if is_unscaled:
+            watcher.read_gradients()
+        torch.nn.utils.clip_grad_norm_(params, 0.5)
+        scaler.step(optimizer)
+        scaler.update()
+    assert curves["grad_norm/loss"] == pytest.approx({1: math.sqrt(48), 2: math.sqrt(48)})
 
 
 def test_the_regularised_gradient_of_an_optimizer_that_maximises():

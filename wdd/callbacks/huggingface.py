@@ -72,6 +72,7 @@ class HuggingFaceMonitor(TrainerCallback, ExportableState):
             for meter, own in zip(self._meters, meters, strict=True):
                 meter.load_state_dict(own)
         self._loop = _TrainerLoop(args, state, handler)
+        self._loop.scaler = getattr(parts["optimizer"], "scaler", None)
         self._tracker = Tracker(
             self._loop, [unwrap(parts["optimizer"])], parts["model"], self._meters, self._steps
         )

@@ -4,9 +4,6 @@ classes are distinct, and so they tell a strategy or a logger by the name of its
 import math
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from wdd.errors import require
@@ -163,6 +160,7 @@ class _LightningLoop(Loop):
     def __init__(self, trainer: Any) -> None:
         self._trainer, self.is_main = trainer, trainer.is_global_zero
         self._began_late = trainer.global_step > 0
+        self.scaler = getattr(trainer.precision_plugin, "scaler", None)
 
     def position(self, steps_seen: int) -> Position:
         trainer = self._trainer
@@ -185,17 +183,6 @@ class _LightningLoop(Loop):
 
     def writers(self) -> list[Any]:
         return [logger.experiment for logger in self._trainer.loggers if _is_a(logger, "TensorBoardLogger")]
-
-    def gradient_scale(self, optimizer: Optimizer) -> Tensor | None:
-        """Lightning unscales before its hook, except for a fused optimizer and under manual optimization."""
-        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        if scaler is None or not scaler.is_enabled():
-            return None
-        state = scaler._per_optimizer_states.get(id(optimizer))  # no public method tells
-        if state and state["stage"] is OptState.UNSCALED:
-            return None
-        # Unlike `get_scale`, this does not wait for the device.
-        return scaler.scale(torch.ones((), dtype=torch.float32, device=self._trainer.strategy.root_device))
 
 
 def _is_a(value: object, class_name: str) -> bool:

@@ -35,7 +35,7 @@ class Audit:
 
     Attributes:
         rows: For each parameter, its `name`, `shape`, `dtype`, `elements`, `group`, `status` (decayed,
-            exempt, frozen or missing), `rule`, `weight_decay`, `per_step` (d at the peak lr),
+            exempt, frozen, missing or unknown), `rule`, `weight_decay`, `per_step` (d at the peak lr),
             `timescale_steps` and `notes`. What does not apply, or is not known, is None.
     """
 
@@ -79,7 +79,8 @@ def audit(optimizer: Optimizer, model: nn.Module) -> Audit:
     places = {param: index for index, group in enumerate(groups) for param in group["params"]}
     listings = Counter(param for group in groups for param in group["params"])
     norms = {p for module in model.modules() if _is_norm(module) for p in module.parameters(recurse=False)}
-    labels, loses = group_names([optimizer]), {}  # type: ignore[var-annotated]
+    labels = group_names([optimizer])
+    loses: dict[Any, bool] = {}
     subjects = [describe(optimizer, index, "", loses) for index in range(len(groups))]
     rows = []
     for param, name in parameter_names(model, optimizer).items():
@@ -100,6 +101,8 @@ def audit(optimizer: Optimizer, model: nn.Module) -> Audit:
         else:
             decay = reader.predict(places[param], param)
             row |= _strength(decay, listings[param])
+            if decay.rule is None and "weight_decay" not in groups[places[param]]:
+                row |= {"status": "unknown", "weight_decay": None}  # its λ may have another name
             notes += _faults(decay, param, subjects[places[param]])
             if row["status"] == "decayed" and _is_bias(name):
                 notes.append("decayed bias")

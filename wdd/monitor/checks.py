@@ -21,7 +21,7 @@ from wdd.monitor.wrappers import device_of, is_torchs, is_wdds, stepper_of
 from wdd.optim.twin import Settings, Twin, is_plain, isolated, silenced, wrapped_by
 
 _FIRST_REPLAYS, _LATER_REPLAYS = 16, 4  # tensors at one step
-_WATCHED = 4  # tensors of each group, for a shrink from outside
+_WATCHED = 4  # tensors of each group, for a change from outside
 _WHOLE = 2**12  # a tensor of up to this many elements is replayed whole, and a larger one by its corner
 
 
@@ -34,9 +34,15 @@ class Checks:
         self._is_on, self._has_run = False, False
         self._sizes: list[int] = []
         self._with_repeats: list[int] = []
+        self._first_params: dict[int, int] = {}  # the id of each group's, by which the group is known again
 
     def on_entry(self, record: StepRecord) -> None:
-        self._compare(record)  # with the end of the last step, if that was checked
+        for index, group in enumerate(self._optimizer.param_groups):
+            for param in group["params"][:1]:
+                if self._first_params.get(index, id(param)) != id(param):
+                    record.disturbed.add(index)
+                self._first_params[index] = id(param)
+        self._compare(record)  # with the end of the last step, if that left a mark
         self._is_on, self._has_run = record.due or not self._has_run, True
         if self._is_on:
             self._outside.choose_tensors()
@@ -51,9 +57,10 @@ class Checks:
             self._compare(record)
             self._replay.add_gradients(record.notes[self], record.tensors["replays"])
 
-    def on_exit(self, record: StepRecord) -> None:
+    def on_exit(self, record: StepRecord, precedes_logged: bool) -> None:
         if self._is_on:
             self._replay.add_results(record.notes[self], record.tensors["replays"])
+        if self._is_on or precedes_logged:
             self._outside.mark()
 
     def after_other_hooks(self, record: StepRecord) -> None:
@@ -64,7 +71,10 @@ class Checks:
     def refutations(
         self, record: StepRecord, prepared: list[Prepared], where: Callable[[int], str]
     ) -> Iterator[tuple[int, Finding]]:
-        """Each group whose real weights do not follow `record.decays`, with the finding."""
+        """Each group whose real weights do not follow `record.decays`, with the finding.
+
+        One that was changed from outside, but not plainly shrunk, is only added to `record.disturbed`.
+        """
         groups = self._optimizer.param_groups[: len(record.decays)]
         if self._sizes != (sizes := [len(group["params"]) for group in groups]):
             self._sizes = sizes
@@ -76,7 +86,10 @@ class Checks:
                     "List it once, as `model.parameters()` does also for tied weights."
                 )
                 yield index, ("listed_twice", message)
-        for index, shrink in _OutsideCheck.shrinks(record.tensors.get("outside", [])):
+        for index, shrink in _OutsideCheck.changes(record.tensors.get("outside", [])):
+            if shrink is None or index >= len(groups):
+                record.disturbed.add(index)
+                continue
             message = (
                 f"Something besides the optimizer shrinks the weights{where(index)}: they lost "
                 f"{100 * shrink:.3g}% in a hook, a callback or the training loop. If that is your weight "
@@ -104,11 +117,12 @@ class Checks:
             record.tensors.setdefault("outside", []).append(stretch)
 
 
-_Stretch = tuple[Tensor, list[int]]  # the sample before and then after, and each group's size in it
+# The sample before and then after, and for each group its size in it and the precision of its weights.
+_Stretch = tuple[Tensor, list[int], list[float]]
 
 
 class _OutsideCheck:
-    """Notices a shrink that the optimizer did not make: one in a hook, a callback or the training loop.
+    """Notices a change that the optimizer did not make: one in a hook, a callback or the training loop.
 
     It brackets the stretches in which other code runs, from `mark` to `compare`.
     """
@@ -129,27 +143,34 @@ class _OutsideCheck:
         self._marked = torch.cat([piece for group in self._pieces() for piece in group] or [torch.zeros(0)])
 
     def compare(self) -> _Stretch | None:
-        """The stretch since the mark, if one was set. It takes one device operation and one copy, since the
-        last stretch ends in a step that is not logged."""
+        """The stretch since the mark, if one was set.
+
+        All of it is joined in one tensor, because this also runs at steps that are not logged.
+        """
         marked, self._marked = self._marked, None
         if marked is None:
             return None
         groups = self._pieces()
-        return torch.cat([marked, *chain.from_iterable(groups)]), [sum(map(len, group)) for group in groups]
+        precisions = [max((torch.finfo(each.dtype).eps for each in group), default=0.0) for group in groups]
+        sizes = [sum(map(len, group)) for group in groups]
+        return torch.cat([marked, *chain.from_iterable(groups)]), sizes, precisions
 
     def _pieces(self) -> list[list[Tensor]]:
         return [[_spread(local_part(param).detach()) for param in params] for params in self._params]
 
     @staticmethod
-    def shrinks(stretches: list[_Stretch]) -> Iterator[tuple[int, float]]:
-        """Each group whose changed elements all moved toward zero, and the share that it lost."""
-        for both, sizes in stretches:
-            before, after = both.abs().double().tensor_split(2)
+    def changes(stretches: list[_Stretch]) -> Iterator[tuple[int, float | None]]:
+        """Each group that changed by more than rounding, and the share lost if all changes were shrinks."""
+        for both, sizes, precisions in stretches:
+            before, after = both.to(torch.promote_types(both.dtype, torch.float64)).tensor_split(2)
             if len(both) != 2 * sum(sizes) or torch.equal(before, after):  # a weight may have been resized
                 continue
             for index, (then, now) in enumerate(zip(before.split(sizes), after.split(sizes), strict=True)):
-                if (now <= then).all() and (now < then).any():
-                    yield index, share_removed(then, now)
+                shrink = share_removed(then.abs(), now.abs())
+                if (now.abs() <= then.abs()).all() and shrink > precisions[index] / 4:
+                    yield index, shrink
+                elif (now - then).norm() > 8 * precisions[index] * then.norm():
+                    yield index, None
 
 
 def _spread(weight: Tensor) -> Tensor:

@@ -73,7 +73,9 @@ class DecayMeter(Meter):
         self._label(record.optimizer)  # weights may have been frozen or thawed
         groups = enumerate(self._optimizers[record.optimizer].param_groups)
         samples = {
-            index: Sample(group, tensors=64, elements=2**16) for index, group in groups if rates(group)[1]
+            index: Sample(group, tensors=64, elements=2**16)
+            for index, group in groups
+            if rates(group)[1] or "weight_decay" not in group  # some optimizers have another name for λ
         }
         record.notes[self] = {
             i: (each, [view.clone() for view in each.views()]) for i, each in samples.items()
@@ -101,8 +103,10 @@ class DecayMeter(Meter):
         if (record.optimizer, count - 1) not in self._labels or (record.optimizer, count) in self._labels:
             self._label(record.optimizer)  # a group has been added or removed
         for index, decay in enumerate(record.decays):
+            key = record.optimizer, index
+            if index in record.disturbed:
+                self.findings += findings.after_outside_change(self._tally(key), self._labels[key].subject)
             if decay.active:
-                key = record.optimizer, index
                 self.findings += findings.after_step(self._tally(key), decay, self._labels[key].subject)
         self._unread[record.optimizer] = record
         return self._tags(self._unread.pop(record.optimizer)) if record.due else {}
@@ -154,7 +158,9 @@ class DecayMeter(Meter):
     def _label(self, position: int) -> None:
         """Describe one optimizer's groups. At its step, Lightning may have frozen the others' weights."""
         names = group_names(self._optimizers)
-        self._labels = {key: label for key, label in self._labels.items() if key in names}
+        if not self._labels.keys() <= names.keys():  # a group has been removed, and its tags go with it
+            self._labels = {key: label for key, label in self._labels.items() if key in names}
+            self._latest.clear()
         for index, group in enumerate(self._optimizers[position].param_groups):
             name, weights = names[position, index], [p.numel() for p in group["params"] if p.requires_grad]
             where = f" in group {name}" if len(names) > 1 else ""

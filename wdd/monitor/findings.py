@@ -44,7 +44,7 @@ class Tally:
         removed: The sum of d, which stays exact where 1 − kept would not.
         at_highest_lr: Λ and λ at the highest lr so far.
         strongest: The largest d, with its lr and λ.
-        was_decayed: λ has been above 0.
+        was_decayed: λ or d has been other than 0.
         lost_below: The d under which this group's decay has been found lost to rounding.
     """
 
@@ -64,7 +64,7 @@ def after_step(tally: Tally, decay: Decay, subject: Subject) -> Iterator[Finding
     # Warm-up is over when lr falls, or stays at the peak that the optimizer or its scheduler declares.
     is_warm = step.lr < tally.highest_lr or step.lr == tally.highest_lr >= step.peak_lr
     tally.steps += 1
-    tally.was_decayed |= bool(step.weight_decay)
+    tally.was_decayed |= bool(step.weight_decay or shrink)
     if step.lr >= tally.highest_lr:
         tally.highest_lr, tally.at_highest_lr = step.lr, (effective, step.weight_decay)
     elif effective and step.lr > 0 and effective > EXPLOSION * (tally.at_highest_lr[0] or math.inf):
@@ -85,13 +85,24 @@ def after_step(tally: Tally, decay: Decay, subject: Subject) -> Iterator[Finding
     if (math.exp(-tally.removed) if tally.kept is None else tally.kept) < ERASED:
         yield from _erasure(shrink, subject)
     for dtype in subject.dtypes:
-        if shrink >= resolution(dtype):
+        if shrink >= _true_from(dtype):
             continue
         # Every warm-up and annealing passes under float32's resolution, and loses next to nothing there.
         if dtype.itemsize <= 2:
             yield from _rounding(tally, dtype, (shrink, step.lr, step.weight_decay), subject)
         elif has_peaked:
             yield from _rounding(tally, dtype, tally.strongest, subject)
+
+
+def after_outside_change(tally: Tally, subject: Subject) -> Iterator[Finding]:
+    if tally.kept is not None:
+        tally.kept = None
+        yield (
+            "outside_change",
+            f"Something besides the optimizer has changed or replaced the weights{subject.where}: a hook, a "
+            "callback, the training loop or another optimizer. So the share that they keep is unknown, and "
+            "decay/kept is left out.",
+        )
 
 
 def at_end(tally: Tally, subject: Subject, is_main: bool) -> Iterator[Finding]:
@@ -116,13 +127,12 @@ def resolution(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2
 
 
-def rounding_message(subject: Subject, dtype: torch.dtype, shrink: float) -> str:
-    return (
-        f"Weight decay{subject.where} is lost to rounding: a step should remove {shrink:.3g} of each weight, "
-        f"but {str(dtype).removeprefix('torch.')} resolves only {resolution(dtype):.2g}, so "
-        f"{subject.optimizer} does not apply it. Use wdd.Adam, wdd.SGD or wdd.Decayed, which carry small "
-        "decay over, or keep the weights in a wider type."
-    )
+def _true_from(dtype: torch.dtype) -> float:
+    """The d under which rounding falsifies the share kept.
+
+    Just above the resolution, a weight loses up to a third more than d. In float32 that is too little to see.
+    """
+    return resolution(dtype) * (4 if dtype.itemsize <= 2 else 1)
 
 
 def _explosion(tally: Tally, decay: Decay, effective: float, subject: Subject) -> Iterator[Finding]:
@@ -194,7 +204,16 @@ def _rounding(
     tally: Tally, dtype: torch.dtype, point: tuple[float, float, float], subject: Subject
 ) -> Iterator[Finding]:
     shrink, lr, weight_decay = point
-    is_small = 0 < shrink < resolution(dtype) and tally.lost_below < resolution(dtype)
+    is_small = 0 < shrink < _true_from(dtype) and tally.lost_below < _true_from(dtype)
     if is_small and subject.loses_small_decay(dtype, Step(weight_decay, lr, lr), shrink):
-        tally.kept, tally.lost_below = None, resolution(dtype)
-        yield "lost_to_rounding", f"{rounding_message(subject, dtype, shrink)} Its decay/ tags are left out."
+        tally.kept, tally.lost_below = None, _true_from(dtype)
+        is_lost = shrink < resolution(dtype)
+        yield (
+            "lost_to_rounding",
+            f"Weight decay{subject.where} is {'lost to' if is_lost else 'distorted by'} rounding: a step "
+            f"should remove {shrink:.3g} of each weight, but {str(dtype).removeprefix('torch.')} resolves "
+            f"only {resolution(dtype):.2g}, so {subject.optimizer} "
+            f"{'does not apply it' if is_lost else 'removes more or less than that'}. Use wdd.Adam, wdd.SGD "
+            "or wdd.Decayed, which carry small decay over, or keep the weights in a wider type. Its decay/ "
+            "tags are left out.",
+        )

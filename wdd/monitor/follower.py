@@ -8,11 +8,10 @@ from torch import Tensor
 
 from wdd.monitor.checks import Checks
 from wdd.monitor.hooks import StepHooks
-from wdd.monitor.loop import Position
+from wdd.monitor.loop import Pace, Position
 from wdd.monitor.meter import Finding, StepRecord
-from wdd.monitor.pace import Pace
 from wdd.monitor.reading import Decay, DecayReader, Prepared, rates
-from wdd.monitor.wrappers import group_names, has_stepped, stepper_of
+from wdd.monitor.wrappers import group_names, has_stepped, require_visible_weights, stepper_of
 from wdd.optim.base import called_from
 
 if TYPE_CHECKING:
@@ -75,7 +74,7 @@ class Follower:
             self.finish(None, skipped_too=False)
             self._open = None
         # torch's distributed checkpoints take a step at lr 0 only to create the optimizer's state.
-        if self._is_first and not any(self._rates()[::2]) and called_from("torch.distributed.checkpoint"):
+        if self._is_first and called_from("torch.distributed.checkpoint"):
             return
         step = self._open or self._begin()
         step.is_entered = True
@@ -107,13 +106,13 @@ class Follower:
                 record.tensors.setdefault("second_moments", {})[index] = decay.step.second_moment
         for meter in self._tracker.meters:
             meter.after_step(record)
-        self._checks.on_exit(record)
+        self._checks.on_exit(record, step.position.precedes_logged)
 
     def on_done(self, other_hooks_ran: bool) -> None:
         if self._open and other_hooks_ran:
             self._checks.after_other_hooks(self._open.record)
         if not self._loop.finishes_steps:
-            self.finish(1.0, skipped_too=False)
+            self.finish(self._loop.clipping(), skipped_too=False)
 
     def finish(self, clipping: float | None, skipped_too: bool) -> None:
         step = self._open
@@ -152,6 +151,7 @@ class Follower:
     def _begin(self) -> _OpenStep:
         position = self._loop.position(self.pace.steps)
         if self._is_first:
+            require_visible_weights(self._optimizer)  # the model may have been sharded since the start
             self._is_first = False
             has_begun = bool(self.pace.steps) or self._loop.has_begun(self._optimizer)
             self._tracker.begin(has_begun)

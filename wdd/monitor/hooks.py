@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
+_Hook = Callable[..., Any]
 
 
 class Listener(Protocol):
@@ -41,28 +42,30 @@ class StepHooks:
         self._handles = []
         # The hooks read and write Python state, which torch.compile must not trace.
         enter, leave, done = (torch.compiler.disable(hook) for hook in (self._enter, self._leave, self._done))
+        self._on_closure = torch.compiler.disable(listener.on_closure)
+        self._on_gradients = torch.compiler.disable(listener.on_gradients)
         if getattr(type(optimizer).step, "hooked", False) and hasattr(optimizer, "_optimizer_step_pre_hooks"):
             self._handles.append(optimizer.register_step_pre_hook(enter))
             self._handles += [optimizer.register_step_post_hook(hook) for hook in (leave, done)]
         else:
-            self._wrap_step()
+            self._wrap_step(enter, leave, done)
 
     def remove(self) -> None:
         self._is_on = False
         for handle in self._handles:
             handle.remove()
 
-    def _wrap_step(self) -> None:
+    def _wrap_step(self, enter: _Hook, leave: _Hook, done: _Hook) -> None:
         """For wrappers such as Lookahead, which skip `Optimizer.__init__` and so run no hooks."""
         original = self._optimizer.step
 
         @wraps(original)
         def step(*args: Any, **kwargs: Any) -> Any:
             if self._is_on:
-                args, kwargs = self._enter(self._optimizer, args, kwargs) or (args, kwargs)
+                args, kwargs = enter(self._optimizer, args, kwargs) or (args, kwargs)
             result = original(*args[1:], **kwargs)
-            self._leave()
-            self._done()
+            leave()
+            done()
             return result
 
         # Schedulers expect a bound method.
@@ -96,9 +99,9 @@ class StepHooks:
             calls += 1
             if calls > 1:  # a line search
                 return closure(*args, **kwargs)
-            self._listener.on_closure()
+            self._on_closure()
             loss = closure(*args, **kwargs)
-            self._listener.on_gradients()
+            self._on_gradients()
             return loss
 
         return followed

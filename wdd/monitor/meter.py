@@ -27,7 +27,8 @@ class StepRecord:
         applied: It was taken. A float16 scaler skips some.
         clipping: The factor by which clipping had shrunk the gradients when they were read; None if unknown.
         decays: Each parameter group's decay.
-        tensors: What was measured on the device, by whom. It has moved to the host when `receive` is called.
+        disturbed: The groups whose weights something else has changed or replaced since the step before.
+        tensors: What each meter or check measured on the device. It is on the host by `Meter.receive`.
         notes: What else each of them must remember until then.
     """
 
@@ -40,12 +41,13 @@ class StepRecord:
     applied: bool = False
     clipping: float | None = 1.0
     decays: list[Decay] = field(default_factory=list)
+    disturbed: set[int] = field(default_factory=set)
     tensors: dict[Any, Any] = field(default_factory=dict)
     notes: dict[Any, Any] = field(default_factory=dict)
 
 
 class Meter:
-    """Its state changes only in `receive`, so that any checkpoint holds whole steps.
+    """Measures some tags. Its state changes only in `receive`, so that a checkpoint never holds half a step.
 
     Attributes:
         findings: What it has found and the tracker has not yet reported.

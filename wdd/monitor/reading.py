@@ -1,7 +1,8 @@
 """What a step did to each group's weights: wdd's optimizers are asked, and others are probed and shadowed."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -18,8 +19,8 @@ from wdd.optim.twin import Settings, silenced
 
 # A rule follows lr and λ without a new probe, and schedulers that cycle momentum leave the decay alone.
 _SCHEDULED = frozenset({"lr", "weight_decay", "momentum", "beta1"})
-_MOST_PROBES = 4  # for one group: some optimizers change a setting at every step
-_LOOKOUTS = 4  # the most shadows for groups whose rule is steady
+_MOST_CHANGES = 3  # a number that has changed this often follows a schedule, and starts no more probes
+_LOOKOUTS = 4  # the most shadows that only watch whether a rule which the probe found still holds
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,18 @@ class Decay(NamedTuple):
 
 @dataclass
 class _Known:
-    """What has been found out about one group of another library's optimizer."""
+    """What has been found out about one group of another library's optimizer.
+
+    Attributes:
+        probed: The latest probe's verdict.
+        settings: The settings that it was given.
+        changes: How often each of the numbers among them has changed.
+        shadow: The twin that steps beside the group, if one does.
+    """
 
     probed: Probed
-    settings: list[Any]
-    probes: int = 1
+    settings: dict[str, Any] = field(default_factory=dict)
+    changes: Counter[str] = field(default_factory=Counter)
     shadow: Shadow | None = None
 
 
@@ -173,9 +181,7 @@ class DecayReader:
         if not group["params"] or not _has_rates(group):
             return Prepared(active)
         known = self._known.get(index)
-        if known is None or (
-            known.probes < _MOST_PROBES and known.settings != _settings(stepper, group, known.probed)
-        ):
+        if known is None or known.settings != _settings(stepper, group, known):
             known = self._learn(index, stepper, group)
         settings = Settings.of(stepper, group, (bool, int, float, str)) if known.shadow else None
         return Prepared(active, known.probed, settings)
@@ -191,9 +197,11 @@ class DecayReader:
 
     def _learn(self, index: int, stepper: Optimizer, group: Group) -> _Known:
         probed, earlier = self._probe(stepper, group), self._known.get(index)
-        known = self._known[index] = _Known(probed, _settings(stepper, group, probed))
+        known = self._known[index] = _Known(probed)
         if earlier:
-            known.probes = earlier.probes + 1
+            changed = _settings(stepper, group, earlier).items() - earlier.settings.items()
+            known.changes = earlier.changes + Counter(name for name, value in changed if type(value) is float)
+        known.settings = _settings(stepper, group, known)
         if earlier and earlier.shadow and probed.shadow == earlier.probed.shadow:
             known.shadow = earlier.shadow
         elif probed.shadow:
@@ -236,11 +244,11 @@ class DecayReader:
             return Decay(None, step, active)  # only a shadow can tell when the opening steps are over
         return Decay(_rule_of(prepared.probed, weight_decay), step, active)
 
-    def _own_rule(self, stepper: Optimizer, group: Group) -> Rule | None:
+    @staticmethod
+    def _own_rule(stepper: Optimizer, group: Group) -> Rule:
         rule = as_rule(group["decay"])
-        if rule.in_gradient:
-            return PowerRule(1, 1) if isinstance(stepper, SGD) and not group["momentum"] else rule
-        return rule
+        is_plain_shrink = rule.in_gradient and isinstance(stepper, SGD) and not group["momentum"]
+        return PowerRule(1, 1) if is_plain_shrink else rule
 
     @staticmethod
     def _follow(known: _Known, settings: Settings, decay: Decay) -> Decay:
@@ -255,7 +263,7 @@ class DecayReader:
             return decay._replace(l2_share=shrink)
         predicted = decay.per_step
         if predicted is not None and abs(shrink - predicted) <= rounding + 1e-6 * abs(predicted):
-            return decay  # the rule is free of rounding, and knows Λ at lr = 0
+            return decay  # they agree, and the rule is exact and has a Λ even at lr = 0
         return decay._replace(rule=Measured(shrink if abs(shrink) > rounding else 0.0))
 
 
@@ -276,14 +284,15 @@ def _has_rates(group: Group) -> bool:
     return _is_number(group.get("lr")) and _is_number(group.get("weight_decay") or 0)
 
 
-def _settings(optimizer: Optimizer, group: Group, probed: Probed) -> list[Any]:
+def _settings(optimizer: Optimizer, group: Group, known: _Known) -> dict[str, Any]:
     """What the rule might depend on, besides lr and λ. Integers are left out: most are counters."""
-    ignored = _SCHEDULED | probed.rewritten
-    settings = Settings.of(optimizer, group, (bool, float, str))
-    return [
-        bool(group.get("momentum")),
-        *(v for each in settings for k, v in each.items() if k not in ignored),
-    ]
+    ignored = _SCHEDULED | known.probed.rewritten
+    own, attributes = Settings.of(optimizer, group, (bool, float, str))
+    return {"has momentum": bool(group.get("momentum"))} | {
+        name: value
+        for name, value in (attributes | own).items()
+        if name not in ignored and known.changes.get(name, 0) < _MOST_CHANGES
+    }
 
 
 def _number(value: Any, otherwise: float = 0.0) -> float:

@@ -1,5 +1,6 @@
 """`wdd.watch`: the monitor in any PyTorch training loop."""
 
+import traceback
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any, Self
@@ -80,6 +81,7 @@ class Watcher:
     def read_gradients(self) -> None:
         """Call this before you clip, for `grad_norm/` tags of the unclipped gradients."""
         if not self._is_closed:
+            self._loop.reads_early = True
             self._tracker.read_gradients(self._optimizer)
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,6 +121,8 @@ class _PlainLoop(Loop):
 
     def __init__(self, log: Any, every: int) -> None:
         self._log, self._every = log, every
+        self.reads_early = False  # the user calls `read_gradients`
+        self._has_sought_scaler = False
 
     @property
     def is_main(self) -> bool:  # type: ignore[override]
@@ -130,6 +134,17 @@ class _PlainLoop(Loop):
 
     def has_begun(self, optimizer: Optimizer) -> bool:
         return has_stepped(optimizer)
+
+    def clipping(self) -> float | None:
+        """Gradients that are read early may still carry a loss scale. The scaler shows itself only by calling
+        the step, which is too late for the first such reading."""
+        if self._has_sought_scaler or not self.reads_early:
+            return 1.0
+        self._has_sought_scaler = True
+        for frame, _ in traceback.walk_stack(None):
+            if frame.f_globals.get("__name__") == "torch.amp.grad_scaler":
+                self.scaler = frame.f_locals["self"]
+        return None if self.scaler and self.scaler.is_enabled() else 1.0
 
     def log(self, tags: dict[str, float], step: int) -> None:
         if dashboard.is_writer(self._log):

@@ -1,6 +1,7 @@
 """Questions about an optimizer: above all, which one does the work behind a wrapper."""
 
 from collections import Counter
+from numbers import Real
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wdd.errors import require
+from wdd.monitor.shards import local_part
+from wdd.optim.base import called_from
 from wdd.optim.options import Group
 
 _TRAINERS = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
@@ -53,10 +56,26 @@ def is_zero(optimizer: Optimizer) -> bool:
 def has_stepped(optimizer: Optimizer) -> bool:
     """Whether the optimizer's state shows earlier steps, as it does after a resume."""
     steppers = {stepper_of(optimizer, index)[0] for index in range(len(optimizer.param_groups))}
-    states = [state for each in steppers for state in getattr(each, "state", {}).values()]
-    counts = [each.get("step", 0) for each in (*states, *optimizer.param_groups) if isinstance(each, dict)]
-    is_sgd = any(isinstance(state, dict) and "momentum_buffer" in state for state in states)
-    return is_sgd or any(counts)
+    states = {
+        param: state
+        for each in steppers
+        for param, state in getattr(each, "state", {}).items()
+        if isinstance(param, Tensor) and isinstance(state, dict)
+    }
+    counts = (each["step"] for each in (*states.values(), *optimizer.param_groups) if "step" in each)
+    steps = max((int(count) for count in counts if isinstance(count, Real | Tensor)), default=None)
+    if steps not in (None, 1):
+        return bool(steps)
+    # Lion and SGD keep no count, and torch's distributed checkpoints take one empty step to create the state.
+    # Their momenta tell: a fresh buffer holds zeros or a copy of the weights.
+    buffers = [
+        (local_part(buffer), local_part(param))
+        for param, state in states.items()
+        for buffer in state.values()
+        if isinstance(buffer, Tensor) and buffer.shape == param.shape and not buffer.is_sparse
+    ]
+    is_used = (buffer.any() and not torch.equal(buffer.to(weight), weight) for buffer, weight in buffers)
+    return any(is_used) if buffers else bool(steps)
 
 
 def require_visible_weights(optimizer: Optimizer) -> None:
@@ -64,7 +83,8 @@ def require_visible_weights(optimizer: Optimizer) -> None:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     is_flat = any(hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param") for param in params)
     require(not is_flat, hidden_weights("FullyShardedDataParallel"))
-    require(not _home(optimizer).startswith("deepspeed.runtime."), hidden_weights("DeepSpeed"))
+    is_deepspeeds = _home(optimizer).startswith("deepspeed.runtime.") or called_from("deepspeed.runtime.")
+    require(not is_deepspeeds, hidden_weights("DeepSpeed"))
 
 
 def hidden_weights(sharder: str) -> str:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from wdd.decay.rules import Rule
 from wdd.optim.options import Group
@@ -65,6 +66,7 @@ class Twin:
         self.optimizer = _build(optimizer, settings | {"params": [self.weight]})
         self.group.update(settings | changes)
         self._initial = self.settings()
+        self._takes_closure = bool(inspect.signature(self.optimizer.step).parameters)
 
     @property
     def group(self) -> Group:
@@ -78,7 +80,7 @@ class Twin:
             return torch.ones(())
 
         backward()
-        self.optimizer.step(closure=backward)
+        self.optimizer.step(**{"closure": backward} if self._takes_closure else {})
         return self.weight.detach().clone()
 
     def settings(self) -> Settings:
@@ -95,9 +97,19 @@ class Twin:
         return {name for now, initial in pairs for name, _ in now.items() - initial.items()}
 
 
+class _NoCommunication(TorchDispatchMode):
+    """A twin's all-reduce would meet another rank's real one, or wait for ever."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError("a copy of an optimizer cannot communicate with other ranks")
+        return func(*args, **kwargs or {})
+
+
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Hide a twin's random draws from the run, and the run's device, autocast and hooks from the twin."""
+    """Keep a twin from the run's random numbers, device, autocast, hooks, compiled code and other ranks."""
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
     torchs = vars(sys.modules[Optimizer.__module__])
     hooks = {name: torchs[name] for name in _GLOBAL_HOOKS}
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
@@ -107,6 +119,9 @@ def isolated() -> Iterator[None]:
             # A device context slows every operation within it.
             nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
             torch.autocast("cpu", enabled=False),
+            # Compiling for a twin's shapes would change the kernels that the real weights get.
+            torch.compiler.set_stance("force_eager"),
+            _NoCommunication() if has_ranks else nullcontext(),
         ):
             yield
     finally:
