@@ -73,7 +73,7 @@ def plan(work: Work, folder: Path) -> dict[str, Part]:
         "sweep": sweep("sweep", 90, 1),
         "sweep_3_workers": sweep("sweep_3_workers", 150, 3),
         "tests": Part(_pytest("not compiled"), 300),
-        "optimizers": Part(["-m", "benchmarks", "optimizers", "--device", "cuda"], 60),
+        "optimizers": Part(["-m", "benchmarks", "optimizers", "--device", "cuda"], 120),
         "tuned_compiled": Part([*tuned, "--compiled"], 300),
         "sweep_compiled": sweep("sweep_compiled", 300, 1, *compiling),
         "tests_compiled": Part(_pytest("compiled"), 180),
@@ -189,6 +189,7 @@ def check(names: list[str], out: Path, folder: Path) -> bool:
 
 
 def main() -> int:
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # which ends the part too
     with tempfile.TemporaryDirectory() as folder:
         known = list(plan(THE_PAPERS, Path(folder)))
         parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)

@@ -1,5 +1,6 @@
 """A step of wdd's optimizers in someone else's model, timed in turn with the ones that they replace."""
 
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 import wdd
 from benchmarks.figures import Figures, ratio, spread
+from tests.simulated_gpu import DEVICES_VARIABLE
 
 # A block of a transformer of this width has 12·width² weights.
 MODELS = {"small": (64, 2, 200), "100M": (768, 14, 2)}
@@ -59,7 +61,8 @@ def _seconds_a_step(optimizer: Optimizer, steps: int, device: str) -> float:
 
 def optimizers(source: str, device: str) -> Figures:
     """wdd's time over torch's, so lower is better. d is 1e-4, large enough to be applied at every step."""
-    for size, (width, blocks, steps) in MODELS.items():
+    is_simulated = DEVICES_VARIABLE in os.environ  # which only tries the logic
+    for size, (width, blocks, steps) in ({"trial": (64, 1, 1)} if is_simulated else MODELS).items():
         params = _parameters(width, blocks, device)
         for name, makers in PAIRS.items():
             pair = [make(params, lr=1e-3, weight_decay=0.1) for make in makers]
