@@ -85,12 +85,27 @@ def finish(process, status=0):
 
 
 def fork(*arguments):
-    """Start a command in a process that has wdd imported already."""
+    """Start a command in a process of its own."""
+    return fork_call(_exit_with, Path.cwd(), dict(os.environ), arguments)
+
+
+def fork_call(function, *arguments):
+    """Call a function in a process that has wdd imported already."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["wdd.training.fit", "torch._dynamo", "tests.running"])
-    process = context.Process(target=_exit_with, args=(Path.cwd(), dict(os.environ), arguments))
+    process = context.Process(target=function, args=arguments)
     process.start()
     return process
+
+
+def join(*processes):
+    """Wait for what `fork_call` started, all of which must succeed."""
+    try:
+        wait_for(lambda: not any(process.is_alive() for process in processes))
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.exitcode for process in processes] == [0] * len(processes)
 
 
 def _exit_with(folder, environment, arguments):

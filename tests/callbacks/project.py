@@ -1,8 +1,11 @@
 """A stranger's Lightning project, and a logger that remembers."""
 
+import os
+import sys
+
 import lightning
 import torch
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers import CSVLogger, Logger
 from torch import nn
 
 from wdd.callbacks import NormMonitor, WeightDecayMonitor
@@ -84,3 +87,11 @@ def fit(module, data=None, monitors=None, callbacks=(), ckpt_path=None, **option
     loader = torch.utils.data.DataLoader(batches() if data is None else data, batch_size=None)
     trainer.fit(module, loader, ckpt_path=ckpt_path, weights_only=True)
     return trainer.logger
+
+
+def fit_on_two_ranks(folder, data):
+    """Train with a decay that is too strong. For a process of its own."""
+    os.chdir(folder)
+    sys.stdout = (folder / "printed.txt").open("a", buffering=1)
+    module = Project(using(torch.optim.AdamW, lr=1, weight_decay=5))
+    fit(module, [*torch.tensor(data)], logger=CSVLogger("."), strategy="ddp_fork", devices=2, max_epochs=1)

@@ -3,8 +3,6 @@
 import copy
 import math
 import random
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,7 +17,8 @@ from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
 
 import wdd
-from tests.callbacks.project import Memory, Project, batches, fit, flat, using
+from tests.callbacks.project import Memory, Project, batches, fit, fit_on_two_ranks, flat, using
+from tests.running import fork_call, join
 from wdd.callbacks import NormMonitor, WeightDecayMonitor
 from wdd.errors import InputError
 from wdd.monitor import transfer
@@ -354,20 +353,10 @@ def test_a_checkpoint_of_format_1_goes_on_as_an_unbroken_run(capsys):
     assert capsys.readouterr().out == findings and "exploding" in findings
 
 
-def test_ddp_logs_the_mean_gradient_once():
-    script = (
-        "import torch\n"
-        "from lightning.pytorch.loggers import CSVLogger\n"
-        "from tests.callbacks.project import Project, fit, using\n"
-        "data = list(torch.randn(2, 8, 4, generator=torch.Generator().manual_seed(0)))\n"
-        "module = Project(using(torch.optim.AdamW, lr=1, weight_decay=5))\n"
-        "fit(module, data, logger=CSVLogger('.'), strategy='ddp_fork', devices=2, max_epochs=1)\n"
-    )
-    path = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r})\n"
-    run = subprocess.run([sys.executable, "-c", path + script], capture_output=True, text=True, timeout=300)
-    assert run.returncode == 0, run.stderr
-    assert run.stdout.count("erase the weights") == 1
+def test_ddp_logs_the_mean_gradient_once(tmp_path):
+    data = torch.randn(2, 8, 4, generator=torch.Generator().manual_seed(0))
+    join(fork_call(fit_on_two_ranks, tmp_path, data.tolist()))
+    assert Path("printed.txt").read_text().count("erase the weights") == 1
     header, *rows = (line.split(",") for line in next(Path().rglob("metrics.csv")).read_text().split())
     norms = [float(cell) for row in rows if (cell := row[header.index("grad_norm/loss")])]
-    data = list(torch.randn(2, 8, 4, generator=torch.Generator().manual_seed(0)))
-    assert norms == pytest.approx([first_gradient(data) / 2])
+    assert norms == pytest.approx([first_gradient(list(data)) / 2])

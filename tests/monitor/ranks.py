@@ -1,9 +1,8 @@
-"""Trains one network unsharded, and sharded in several ways over two processes. Run as a script."""
+"""Trains one network unsharded, and sharded in several ways over two processes."""
 
 import json
 import sys
 from contextlib import nullcontext
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -81,6 +80,7 @@ def shrunk_on_one_rank(rank):
 
 
 def main(rank, folder):
+    sys.stdout = (folder / f"{rank}.txt").open("w", buffering=1)
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
     results = {kind.__name__: dict(ways(kind)) for kind in (wdd.Adam, Subclass)}
     results |= {"weights": watched_by_one_rank(rank), "has kept": shrunk_on_one_rank(rank)}
@@ -94,7 +94,3 @@ def main(rank, folder):
             results["refusals"].append(str(error))
     (folder / f"{rank}.json").write_text(json.dumps(results))
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), nprocs=2, start_method="fork")

@@ -1,16 +1,15 @@
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.monitor import ranks
+from tests.running import fork_call, join
+
 
 def test_sharded_runs_log_what_the_unsharded_run_does(tmp_path):
-    command = [sys.executable, "-m", "tests.monitor.ranks", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[2])
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("wdd, step") == done.stdout.count("Averaging cannot be determined") == 1
+    join(*(fork_call(ranks.main, rank, tmp_path) for rank in (0, 1)))
+    (finding,) = "".join((tmp_path / f"{rank}.txt").read_text() for rank in (0, 1)).splitlines()
+    assert "Averaging cannot be determined" in finding
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     assert ["cannot run under FullyShardedDataParallel" in each for each in first.pop("refusals")] == [
         True

@@ -48,6 +48,7 @@ def test_every_optimizer_of_four_libraries(capsys):
             :1
         ]
         has_number, printed = len(curves["decay/kept"]) == zoo.STEPS, capsys.readouterr().out
+        wrong += [name for alarm in ("without this monitor", "Something besides") if alarm in printed]
         assert has_number or "decay/effective" in curves or "wdd, step" in printed, name
         if is_even and shares[-1] < 1 - 1e-5:
             shrinking.append(name)
@@ -64,6 +65,11 @@ def test_every_optimizer_of_four_libraries(capsys):
 def test_dual_averaging_undoes_the_shrink(build):
     curves, kept = kept_by_weights(build(weights(), lr=0.01, weight_decay=0.1), 1000, every=500)
     assert curves["decay/kept"][999] == pytest.approx(kept, rel=1e-5) == pytest.approx(0.99, abs=0.002)
+
+
+def test_prodigys_tiny_first_steps_are_no_fault(capsys):
+    curves = run(pypi.Prodigy(weights(), weight_decay=0.01), 5)
+    assert len(curves["decay/kept"]) == 5 and capsys.readouterr().out == ""
 
 
 def test_optimi():

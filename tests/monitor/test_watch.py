@@ -331,13 +331,15 @@ def test_on_cuda_only_a_logged_step_waits(kind):
 
 def test_it_imports_only_torch_and_numpy():
     script = (
-        "import sys, numpy, torch\n"
+        "import sys\n"
+        "sys.modules.update(dict.fromkeys(['lightning', 'rich', 'yaml']))\n"  # torch may import them itself
+        "import numpy, torch\n"
         "optimizer = torch.optim.AdamW((model := torch.nn.Linear(2, 2)).parameters())\n"
         "model(torch.ones(2)).sum().backward()\n"
         "optimizer.step()\n"
         "before = {name.split('.')[0] for name in sys.modules}\n"
         "import wdd\n"
-        "wdd.watch(optimizer), wdd.audit(optimizer, model), optimizer.step()\n"
+        "wdd.watch(optimizer), repr(wdd.audit(optimizer, model)), optimizer.step()\n"
         "print({name.split('.')[0] for name in sys.modules} - before - sys.stdlib_module_names)\n"
     )
     done = subprocess.run(

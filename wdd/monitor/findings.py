@@ -12,7 +12,7 @@ from wdd.decay.rules import Step
 from wdd.decay.wording import count
 from wdd.monitor.meter import Finding
 from wdd.monitor.probe import FittedRule
-from wdd.monitor.reading import Decay
+from wdd.monitor.reading import Decay, Measured
 
 EXPLOSION = 10  # times the effective factor at the highest lr
 WEAK, LONG_ENOUGH = 0.01, 1000  # the share removed over a whole run, of at least this many steps
@@ -76,7 +76,8 @@ def after_step(tally: Tally, decay: Decay, subject: Subject) -> Iterator[Finding
     if tally.kept is not None:
         tally.kept *= 1 - shrink
     tally.removed += shrink
-    has_peaked = is_warm and shrink <= tally.strongest[0]
+    # An optimizer that tunes its own step size, as Prodigy does, has a warm-up that lr does not show.
+    has_peaked = is_warm and shrink <= tally.strongest[0] and not isinstance(decay.rule, Measured)
     if shrink > tally.strongest[0]:
         tally.strongest = shrink, step.lr, step.weight_decay
     if shrink <= 0:

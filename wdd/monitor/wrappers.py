@@ -1,7 +1,6 @@
 """Questions about an optimizer: above all, which one does the work behind a wrapper."""
 
 from collections import Counter
-from numbers import Real
 from typing import Any
 
 import torch
@@ -63,7 +62,7 @@ def has_stepped(optimizer: Optimizer) -> bool:
         if isinstance(param, Tensor) and isinstance(state, dict)
     }
     counts = (each["step"] for each in (*states.values(), *optimizer.param_groups) if "step" in each)
-    steps = max((int(count) for count in counts if isinstance(count, Real | Tensor)), default=None)
+    steps = max((int(count) for count in counts if isinstance(count, int | float | Tensor)), default=None)
     if steps not in (None, 1):
         return bool(steps)
     # Lion and SGD keep no count, and torch's distributed checkpoints take one empty step to create the state.
@@ -72,10 +71,10 @@ def has_stepped(optimizer: Optimizer) -> bool:
         (local_part(buffer), local_part(param))
         for param, state in states.items()
         for buffer in state.values()
-        if isinstance(buffer, Tensor) and buffer.shape == param.shape and not buffer.is_sparse
+        if isinstance(buffer, Tensor) and buffer.shape == param.shape and buffer.is_floating_point()
     ]
-    is_used = (buffer.any() and not torch.equal(buffer.to(weight), weight) for buffer, weight in buffers)
-    return any(is_used) if buffers else bool(steps)
+    is_used = (b.is_sparse or (b.any() and not torch.equal(b.to(weight), weight)) for b, weight in buffers)
+    return any(is_used) if buffers else bool(steps and states)  # Prodigy's count begins at 1
 
 
 def require_visible_weights(optimizer: Optimizer) -> None:
