@@ -32,8 +32,8 @@ class DataModule(LightningDataModule):
         """Where a batch lies in the data's own order, which must not depend on the length of a stretch."""
         return (0, epoch * self.batches_per_epoch + index) if self.counts_steps else (epoch, index)
 
-    def train_dataloader(self) -> "_Epochs":
-        return _Epochs(self, self.data.train_batches(self.seed, self._place()))
+    def train_dataloader(self) -> "Epochs":
+        return Epochs(self, self.data.train_batches(self.seed, self._place()))
 
     def val_dataloader(self) -> list[HeldOutBatches]:
         """The test split, then the validation split if there is one."""
@@ -54,11 +54,11 @@ class DataModule(LightningDataModule):
         )
 
 
-class _Epochs:
+class Epochs:
     """What Lightning iterates over: the batches of the trainer's current epoch."""
 
     def __init__(self, source: DataModule, batches: Batches) -> None:
-        self._source, self._batches = source, batches
+        self._source, self.batches = source, batches
 
     def __len__(self) -> int:
         return self._source.batches_per_epoch
@@ -69,7 +69,7 @@ class _Epochs:
         accumulation = source.trainer.accumulate_grad_batches if source.trainer else 1
         first, source.batches_to_skip = source.batches_to_skip, 0
         for index in range(first, len(self)):
-            batch = self._batches.batch(*source.position(epoch, index))
+            batch = self.batches.batch(*source.position(epoch, index))
             if accumulation > 1:
                 batch = batch._replace(share=batch.share * self._weight(index, accumulation))
             yield batch
@@ -81,5 +81,5 @@ class _Epochs:
         """
         start = index - index % accumulation
         end = min(start + accumulation, len(self), int(self._source.trainer.num_training_batches))  # type: ignore[union-attr]
-        examples = sum(self._batches.size(other) for other in range(start, end))
-        return accumulation * self._batches.size(index) / examples
+        examples = sum(self.batches.size(other) for other in range(start, end))
+        return accumulation * self.batches.size(index) / examples

@@ -14,7 +14,7 @@ from wdd.data.base import Batch, Data
 from wdd.decay.schedules import DecaySchedule, Schedule
 from wdd.errors import InputError, require
 from wdd.optim import Adam
-from wdd.tasks.datamodule import DataModule
+from wdd.tasks.datamodule import DataModule, Epochs
 from wdd.tasks.networks import build_network, is_shipped
 from wdd.tasks.passes import Passes
 from wdd.tasks.scheduler import RunScheduler
@@ -192,7 +192,9 @@ class Task(LightningModule):
         batches, self._held_out_batches = self._held_out_batches, {}
         if not self.trainer.sanity_checking:
             self.held_out_scores = {
-                tag: value for split in batches for tag, value in self._means(split, batches[split]).items()
+                tag: value
+                for split in batches
+                for tag, value in self._means(split, self.over_all_ranks(batches[split])).items()
             }
             self._publish(self.held_out_scores)
 
@@ -204,7 +206,14 @@ class Task(LightningModule):
     def close_epoch(self) -> dict[str, float]:
         """Log the means of the epoch's training batches, if that is still to do, and return them."""
         batches, self.batch_scores = self.batch_scores, []
-        tags = self._means("train", batches) if batches else {}
+        if not batches:
+            return {}
+        table, loader = self.over_all_ranks(batches), self.trainer.train_dataloader
+        if isinstance(loader, Epochs) and self.trainer.world_size > 1:
+            # Every rank takes all of a batch that is too small to share, and it must count only once.
+            sizes = table.new_tensor([loader.batches.size(index) for index in range(len(table))])
+            table *= (sizes / table[:, 2])[:, None]
+        tags = self._means("train", table)
         self._publish(tags)
         return tags
 
@@ -215,8 +224,8 @@ class Task(LightningModule):
             table = self.trainer.strategy.reduce(table.double(), reduce_op="sum")
         return table.cpu().double()
 
-    def _means(self, split: str, batches: list[Tensor]) -> dict[str, float]:
-        loss, metric, examples = self.over_all_ranks(batches).sum(0).tolist()
+    def _means(self, split: str, table: Tensor) -> dict[str, float]:
+        loss, metric, examples = table.sum(0).tolist()
         return {f"{split}/loss": loss / examples, f"{split}/{self.metric}": metric / examples}
 
     def _publish(self, tags: dict[str, float]) -> None:
