@@ -16,8 +16,8 @@ from wdd.sweep.worker import serve
 from wdd.training.stopping import StopRequest
 
 _POLL_SECONDS = 0.2
-# The share of a run's time on one thread that more threads do not shorten.
-_SERIAL_SHARE = 0.1
+# The share of a run's time on one thread that more threads do not shorten: about that of ResNet-18.
+_SERIAL_SHARE = 0.05
 
 
 def cpu_workers(runs: int, threads: int, room: int) -> int:
