@@ -60,7 +60,7 @@ def plan(work: Work, folder: Path) -> dict[str, Part]:
 
     def sweep(name: str, limit: float, workers: int, *flags: str) -> Part:
         study = folder / f"{name}.yaml"
-        study.write_text(json.dumps({"configs": ["adamw.yaml"], "seeds": list(range(2 * workers + 1))}))
+        study.write_text(json.dumps({"configs": ["adamw.yaml"], "seeds": list(range(3 * workers))}))
         runs = ["--trainer.max_epochs", work.sweep_epochs, "--trainer.default_root_dir", folder / name]
         command = ["-m", "wdd", "sweep", study, "--workers", workers, *runs, *data, *flags]
         return Part(command, limit, partial(_of_sweep, folder / name, workers))

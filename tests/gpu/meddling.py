@@ -118,3 +118,23 @@ class KeepsGradients(torch.optim.Optimizer):
                 last = self.state[param].get("last", param.grad)
                 param.data.sub_(param.grad + last, alpha=group["lr"] / 2)
                 self.state[param]["last"] = param.grad
+
+
+class SmoothsLater(Callback):
+    def on_train_epoch_start(self, trainer, module):
+        module.label_smoothing = 0.2 * trainer.current_epoch
+
+
+class ClampsEachBatch(Callback):
+    def on_after_backward(self, trainer, module):
+        for param in module.parameters():
+            param.grad.clamp_(-0.01, 0.01)
+
+
+class _Scaled(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs) * random.uniform(0.5, 1)
+
+
+def normed(num_classes):
+    return nn.Sequential(nn.Flatten(), nn.utils.parametrizations.weight_norm(_Scaled(192, num_classes)))

@@ -65,6 +65,7 @@ def test_a_replay_that_is_wrong(spoiled, monkeypatch, capsys):
     [
         ("--model.network", "Random", [], "Random might act differently"),
         ("--model.network", "Counting", [], "Counting might act differently"),
+        ("--model.network", "normed", [], "_Scaled might act differently"),
         ("--model.network", "hooked", [], "has hooks"),
         ("--trainer.callbacks", "HooksLater", [], "has hooks"),
         ("--trainer.callbacks", "ClipsInHooks", ASKED, "gradient hooks"),
@@ -74,6 +75,12 @@ def test_a_replay_that_is_wrong(spoiled, monkeypatch, capsys):
 )
 def test_a_network_that_a_graph_would_get_wrong(flag, name, asked, cause, capsys):
     assert_falls_back(capsys, cause, flag, f"tests.gpu.meddling.{name}", *asked)
+
+
+@pytest.mark.parametrize("name", ["SmoothsLater", "ClampsEachBatch"])
+def test_a_callbacks_changes_reach_the_captured_step(name):
+    flags = ["--trainer.callbacks", f"tests.gpu.meddling.{name}", "--trainer.accumulate_grad_batches", 2]
+    assert_gives_the_eager_run(*flags)
 
 
 def test_a_network_that_changes_at_every_step_is_not_captured_for_ever(monkeypatch):

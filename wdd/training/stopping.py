@@ -91,6 +91,8 @@ class Vote:
             return list(wishes)
         import torch  # a sweep's worker loads this module before it has chosen its GPU
 
+        if strategy.root_device.type == "cuda":  # or the pace would be that at which the host queues its work
+            torch.cuda.synchronize(strategy.root_device)
         seconds = max(time.monotonic() - self._last_taken, 1e-9)
         steps = min(int(self._steps * _SECONDS_BETWEEN_VOTES / seconds), _MOST_STEPS_BETWEEN_VOTES)
         ballot = torch.tensor([*wishes, -steps], device=strategy.root_device)  # the fewest steps win

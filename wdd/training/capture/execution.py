@@ -63,6 +63,8 @@ class Execution(Callback):
         reason = obstacle(module.network, asked=asked) or doubt_about([] if asked else [module, module.step])
         if getattr(wrapper, "_comm_hooks", None):
             reason = "DDP has a communication hook"
+        if getattr(wrapper, "find_unused_parameters", False):
+            reason = "DDP looks for unused parameters"
         if trainer.strategy.reduce_boolean_decision(reason is not None, all=False):
             say(reason or "another rank's network cannot be captured")
             return
@@ -77,7 +79,14 @@ class Execution(Callback):
             scaler=trainer.scaler,
             copies_gradients=not all(map(is_known, readers)),
         )
-        self._passes = CapturedPasses(module.passes, module.network, plan, asked=asked, on_giving_up=say)
+        self._passes = CapturedPasses(
+            module.passes,
+            module.network,
+            plan,
+            asked=asked,
+            settings=lambda: (module.training, getattr(module, "label_smoothing", None)),
+            on_giving_up=say,
+        )
         module.passes, self._is_captured = self._passes, True
         self._undo.callback(self._passes.release)
 

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from wdd.errors import require
+
 # Fused optimizers use wide loads only on tensors that start at a multiple of this many values.
 _ALIGNMENT = 8
 
@@ -38,6 +40,12 @@ class GradientMemory:
 
     def take_in_eager_gradients(self) -> None:
         for param, view in self.views.items():
+            # Another rank may have one, and the ranks' weights would drift apart. torch's DDP refuses too.
+            require(
+                param.grad is not None or not param.requires_grad,
+                "a parameter has no gradient on this rank: give --trainer.strategy "
+                "ddp_find_unused_parameters_true",
+            )
             if param.grad is not None and param.grad is not view:
                 param.grad = view.copy_(param.grad)
 

@@ -5,7 +5,7 @@ the learning rate and the decay remain plain numbers, any optimizer works, and c
 beside the weights that gave them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -57,6 +57,7 @@ class CapturedPasses(Passes):
 
     Args:
         asked: Whether the user has vouched for the network.
+        settings: What the step reads of its module besides the network. Other values need another graph.
         on_giving_up: Told why the passes have turned eager.
 
     Attributes:
@@ -70,10 +71,12 @@ class CapturedPasses(Passes):
         plan: BackwardPlan,
         *,
         asked: bool,
+        settings: Callable[[], Hashable],
         on_giving_up: Callable[[str], None],
     ) -> None:
         super().__init__(eager.step, eager.training_step)
         self._network, self._plan, self._asked, self._on_giving_up = network, plan, asked, on_giving_up
+        self._settings = settings
         self.is_eager, self.ends_step = False, True
         self._recordings: dict[tuple[Any, ...], _Recording] = {}
         self._captures = 0
@@ -106,7 +109,7 @@ class CapturedPasses(Passes):
             if self.is_eager:
                 self._gradients.take_in_eager_gradients()
             self._gradients.sum_over_ranks()
-        if self._plan.copies_gradients and (ranks > 1 or not self.is_eager):
+        if self._plan.copies_gradients and self.ends_step and (ranks > 1 or not self.is_eager):
             for param in self._gradients.views:
                 param.grad = None if param.grad is None else param.grad.clone()
 
@@ -128,7 +131,7 @@ class CapturedPasses(Passes):
         if self.is_eager:
             return None
         try:
-            key = (training, inputs.shape, inputs.dtype, targets.shape, targets.dtype)
+            key = (training, inputs.shape, inputs.dtype, targets.shape, targets.dtype, self._settings())
             if key not in self._recordings or self._recordings[key].assumes.has_changed():
                 self._recordings.pop(key, None)
                 self._recordings[key] = self._record(inputs, targets, training)

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.optim import Optimizer
 
 from wdd.training.capture.network_state import global_hooks, has_gradient_hooks, hooks_of
@@ -43,6 +44,8 @@ def doubt_about(parts: Iterable[Any]) -> str | None:
 
 
 def is_known(part: Any) -> bool:
+    if isinstance(part, nn.Module):  # weight norm gives a layer a subclass of torch's making
+        part = type_before_parametrizations(part)
     return (getattr(part, "__module__", None) or "").startswith(_KNOWN_CODE)
 
 
