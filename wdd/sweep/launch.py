@@ -50,14 +50,13 @@ def launch(
         plan = plan_runs(
             study, sweep_dir.absolute(), defaults | {"trainer.precision": precision}, not cluster
         )
-    earlier = earlier_runs(in_known_folders(plan, sweep_dir), sweep_dir, harmless_edits)
+    placed = in_known_folders(plan, sweep_dir)
+    earlier = earlier_runs(placed, sweep_dir, harmless_edits)
     if not run_again:
         require_up_to_date(earlier, sweep_dir)
     if dry_run:
         outdated = {run.folder.path.name for run in earlier if run.is_outdated}
-        pending = _announce(
-            study, [each.run for each in in_known_folders(plan, sweep_dir)], sweep_dir, outdated
-        )
+        pending = _announce(study, [each.run for each in placed], sweep_dir, outdated)
         sys.stdout.writelines(f"{run.path.name}\n" for run in pending)
         return 0
     bring_up_to_date(earlier, sweep_dir)
