@@ -94,9 +94,18 @@ def test_decay_schedules_follow_their_formulas(schedule, expected):
     assert found == pytest.approx([expected(step) for step in range(100)])
 
 
-@pytest.mark.parametrize(("own", "main", "last"), [(0, 0.04, 0), (0, 0, 0), (0.02, 0.04, 0.2), (0.1, 0, 0.4)])
-def test_a_groups_own_decay_keeps_its_ratio_to_the_main_groups(own, main, last):
-    schedule = DecaySchedule("linear", final=0.4).for_group(own, main)
+@pytest.mark.parametrize(
+    ("own", "main", "exempt", "last"),
+    [
+        (0, 0.04, False, 0),
+        (0, 0, True, 0),
+        (0, 0, False, 0.4),
+        (0.02, 0.04, False, 0.2),
+        (0.1, 0, False, 0.4),
+    ],
+)
+def test_a_groups_own_decay_keeps_its_ratio_to_the_main_groups(own, main, exempt, last):
+    schedule = DecaySchedule("linear", final=0.4).for_group(own, main, exempt)
     assert schedule.weight_decay(own, 100, 100) == pytest.approx(last)
 
 

@@ -21,12 +21,14 @@ class GroupSetting(NamedTuple):
 
     Attributes:
         flag: Where λ is set, for messages.
+        exempt: The user gave the group λ = 0, where it stays under any schedule.
     """
 
     optimizer: OptimizerConfig
     lr: float | None
     weight_decay: float | None
     flag: str
+    exempt: bool = False
 
 
 def group_settings(config: RunConfig) -> dict[str, GroupSetting]:
@@ -44,12 +46,13 @@ def group_settings(config: RunConfig) -> dict[str, GroupSetting]:
             lr and lr * group.lr_scale,
             weight_decay if group.weight_decay is None else group.weight_decay,
             f"groups.{name}",
+            exempt=group.weight_decay == 0,
         )
     return settings
 
 
 def _with_rule_of(main: OptimizerConfig, own: OptimizerConfig) -> OptimizerConfig:
-    """Only wdd's optimizers take a rule. Any other has one of its own."""
+    """A group's own optimizer, given the main one's decay rule if both are wdd's. Others have a set rule."""
     if not all(str(each.known_as).startswith("wdd.") for each in (main, own)):
         return own
     rule = {"decay": DEFAULTS[str(main.known_as)].decay}
@@ -58,19 +61,17 @@ def _with_rule_of(main: OptimizerConfig, own: OptimizerConfig) -> OptimizerConfi
 
 
 def forecasts(config: RunConfig, length: Length) -> dict[str, Forecast | None]:
-    """Each group's forecast, or None where there is a `why_no_forecast`. Refuses d ≥ 1 at any step."""
+    """What each group's decay will do, or None where `why_no_forecast` gives a reason.
+
+    Refuses a decay that would remove the whole of a weight, or more, at any step.
+    """
     config.schedule.require_fits(length.schedule_epoch, length.total_steps)
     settings = group_settings(config)
     main = settings[MAIN_GROUP].weight_decay or 0.0
     found = {}
     for name, group in settings.items():
-        own, is_exempt = (
-            group.weight_decay or 0.0,
-            name != MAIN_GROUP and config.groups[name].weight_decay == 0,
-        )
-        moving = config.decay_schedule
-        moving = moving if own == main and not is_exempt else moving.for_group(own, main)
-        found[name] = _forecast(group, config.schedule, moving, length)
+        decay_schedule = config.decay_schedule.for_group(group.weight_decay or 0.0, main, group.exempt)
+        found[name] = _forecast(group, config.schedule, decay_schedule, length)
     return found
 
 
@@ -94,7 +95,7 @@ def why_no_forecast(group: GroupSetting) -> str:
 
 
 def _forecast(
-    group: GroupSetting, schedule: Schedule, moving: DecaySchedule, length: Length
+    group: GroupSetting, schedule: Schedule, decay_schedule: DecaySchedule, length: Length
 ) -> Forecast | None:
     flag, rule, arguments = group.optimizer.flag, group.optimizer.rule, group.optimizer.arguments
     if why_no_forecast(group) or rule is None:
@@ -108,7 +109,7 @@ def _forecast(
             schedule=schedule,
             steps_per_epoch=length.schedule_epoch,
             total_steps=length.total_steps,
-            decay_schedule=moving,
+            decay_schedule=decay_schedule,
             cautious_decay=cautious,
             decay_toward=arguments.get("decay_toward", "zero"),
         )

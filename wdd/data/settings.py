@@ -15,6 +15,9 @@ NAMED_TEXTS = {
     )
 }
 
+# Any other `--data.source` is a path.
+SOURCE_NAMES = (*NAMED_SOURCES, *NAMED_TEXTS)
+
 # A run is identified by its data's fingerprint, not by where the files lie.
 _LOCATION = {"identity": False}
 

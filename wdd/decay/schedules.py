@@ -221,13 +221,15 @@ class DecaySchedule:
     def steps_with_decay(self, total_steps: int) -> int:
         return math.ceil(_in_steps(self.until, total_steps))
 
-    def for_group(self, own: float, main: float) -> "DecaySchedule":
+    def for_group(self, own: float, main: float, exempt: bool = False) -> "DecaySchedule":
         """The schedule of a group that starts at its `own` λ. It keeps its ratio to the main group's λ.
+
+        A main λ that starts at 0 gives no ratio. Every group then moves to `final`, unless it is `exempt`.
 
         >>> DecaySchedule("cosine", final=0.4).for_group(own=0.0, main=0.04).final
         0.0
         """
-        if not self.final or (own and not main):
+        if not self.final or (not main and (own or not exempt)):
             return self
         return replace(self, final=self.final * (own / main) if own else 0.0)
 

@@ -9,7 +9,7 @@ from typing import Any
 from wdd.config.arguments import Layer, config_flags, config_layer
 from wdd.config.files import SHIPPED, find_file, read_yaml
 from wdd.config.flags import Flags, flatten
-from wdd.data.settings import NAMED_SOURCES, NAMED_TEXTS
+from wdd.data.settings import SOURCE_NAMES
 from wdd.errors import InputError, require
 
 MOST_RUNS = 100_000
@@ -129,7 +129,7 @@ def _beside(flag: str, value: Any, path: Path) -> Any:
     if flag not in _PATHS or value in (None, ""):
         return value
     require(not isinstance(value, list | dict), f"{flag} takes one path or name, not {value}")
-    is_named = flag == "data.source" and value in (*NAMED_SOURCES, *NAMED_TEXTS)
+    is_named = flag == "data.source" and value in SOURCE_NAMES
     return value if is_named else str(path.parent / Path(str(value)).expanduser())
 
 

@@ -51,16 +51,19 @@ class RunScheduler(LRScheduler):
 
 
 def _decay_of_each_group(optimizer: Optimizer, schedule: DecaySchedule) -> list[tuple[float, DecaySchedule]]:
-    """The first group goes from its λ to `final`. The others keep their ratio to it, so 0 stays 0."""
+    """Each group's first λ, and its schedule. The main λ is what `fit` has noted, or the first group's."""
+    groups = optimizer.param_groups
     require(
-        all("weight_decay" in group for group in optimizer.param_groups),
+        all("weight_decay" in group for group in groups),
         f"--decay_schedule: {type(optimizer).__name__} has no weight_decay to move; wrap it in wdd.Decayed",
     )
-    starts = [group["weight_decay"] for group in optimizer.param_groups]
-    main = optimizer.param_groups[0].get("main_weight_decay", starts[0])
-    # Where λ rises from 0, only a mark tells an exempt group from the others.
-    exempt = [group.get("exempt") or group.get("name") == "exempt" for group in optimizer.param_groups]
+    main = groups[0].get("main_weight_decay", groups[0]["weight_decay"])
     return [
-        (start, schedule if start == main and not is_exempt else schedule.for_group(start, main))
-        for start, is_exempt in zip(starts, exempt, strict=True)
+        (group["weight_decay"], schedule.for_group(group["weight_decay"], main, _is_exempt(group)))
+        for group in groups
     ]
+
+
+def _is_exempt(group: dict[str, Any]) -> bool:
+    """`fit` marks its exempt groups, and `wdd.decay_groups` names its own."""
+    return bool(group.get("exempt")) or group.get("name") == "exempt"

@@ -26,7 +26,7 @@ from wdd.config.groups import INHERITED, group_settings
 from wdd.config.optimizer import ClassConfig, OptimizerConfig
 from wdd.config.run import TASKS, GroupConfig, ModelConfig, RunConfig, data_settings_of
 from wdd.config.trainer import PARTS, TrainerConfig
-from wdd.data.settings import NAMED_SOURCES, NAMED_TEXTS
+from wdd.data.settings import SOURCE_NAMES
 from wdd.decay.rules import Rule
 from wdd.decay.schedules import DecaySchedule, Schedule
 from wdd.errors import InputError
@@ -130,7 +130,7 @@ def complete_config(layers: Sequence[Layer], needs_optimizer: bool = True) -> Ru
 
 def _with_full_paths(data: Any) -> Any:
     """So that config.yaml repeats the run from any folder."""
-    is_named = data.source in (*NAMED_SOURCES, *NAMED_TEXTS)
+    is_named = data.source in SOURCE_NAMES
     return replace(
         data,
         source=data.source if is_named else os.path.realpath(os.path.expanduser(data.source)),  # noqa: PTH111

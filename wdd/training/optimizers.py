@@ -25,10 +25,10 @@ def build_optimizer(config: RunConfig, network: nn.Module) -> Optimizer:
         return _instantiate(main.optimizer, [{"params": list(network.parameters())}])
     by_optimizer: dict[str, tuple[OptimizerConfig, list[Group]]] = {}
     for name, group in _groups(config, network):
-        optimizer, lr, weight_decay, flag = settings[name]
+        optimizer, lr, weight_decay, flag, exempt = settings[name]
         if name != MAIN_GROUP:
             group |= {"lr": lr} if lr else {}
-            group |= {"exempt": True} if config.groups[name].weight_decay == 0 else {}
+            group |= {"exempt": True} if exempt else {}
             group["main_weight_decay"] = main.weight_decay or 0.0  # a schedule of λ keeps the ratio to it
         if "weight_decay" in optimizer.accepted:
             group["weight_decay"] = 0.0 if group.get("exempt") else weight_decay or 0.0
@@ -55,17 +55,10 @@ def _groups(config: RunConfig, network: nn.Module) -> list[tuple[str, Group]]:
     for name in (MAIN_GROUP, *config.groups):
         own = [param for param in params if owner[param] == name]
         exempt_name = EXEMPT_GROUP if name == MAIN_GROUP else f"{name}_{EXEMPT_GROUP}"
-        groups += [
-            (name, {"name": name, "params": [params[key] for key in own if key not in exempt]}),
-            (
-                name,
-                {
-                    "name": exempt_name,
-                    "params": [params[key] for key in own if key in exempt],
-                    "exempt": True,
-                },
-            ),
-        ]
+        decayed = [params[key] for key in own if key not in exempt]
+        undecayed = [params[key] for key in own if key in exempt]
+        groups.append((name, {"name": name, "params": decayed}))
+        groups.append((name, {"name": exempt_name, "params": undecayed, "exempt": True}))
     return [(name, group) for name, group in groups if group["params"]]
 
 

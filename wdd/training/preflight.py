@@ -6,7 +6,7 @@ from pathlib import Path
 
 from wdd.config.groups import forecasts
 from wdd.config.run import TASKS, RunConfig
-from wdd.data.settings import NAMED_SOURCES, NAMED_TEXTS, steps_per_epoch
+from wdd.data.settings import NAMED_SOURCES, SOURCE_NAMES, steps_per_epoch
 from wdd.errors import InputError, require
 from wdd.tasks.networks import build_network, find_factory
 from wdd.training.optimizers import build_optimizer
@@ -35,7 +35,7 @@ def check_without_data(config: RunConfig) -> None:
         build_optimizer(config, build_network(str(network), config.model.network_args, offered))
     data = config.data
     require(
-        data.source in (*NAMED_SOURCES, *NAMED_TEXTS) or Path(data.source).exists(),
+        data.source in SOURCE_NAMES or Path(data.source).exists(),
         f"--data.source {data.source} does not exist",
     )
     if config.optimizer and config.task == "text":
