@@ -121,7 +121,7 @@ def print_ending(result: Result, folder: RunFolder, cause: str = "") -> None:
     logs = next((parent for parent in folder.path.parents if parent.name == LOGS_FOLDER), folder.path)
     print(line("folder", f"{folder.path}"))
     print(line("curves", f"tensorboard --logdir {_quoted(logs)}"))
-    print(line("", "then open http://localhost:6006/#custom_scalars"))
+    print(line("", "then open http://localhost:6006/#wdd"))
 
 
 def print_resume(folder: RunFolder, stored: Flags) -> None:

@@ -18,6 +18,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.rcsetup import cycler
 
 from wdd.decay.rules import RULES
+from wdd.palette import COLOURS
 from wdd.report.grid import Method
 
 # Each of these gives way to the user's own matplotlib style. Font sizes follow the user's `font.size`.
@@ -25,10 +26,7 @@ _DEFAULTS: dict[Any, Any] = {
     "axes.axisbelow": True,
     "axes.labelsize": "small",
     "axes.linewidth": 0.7,
-    # Okabe and Ito's colours, which colour-blind readers can tell apart.
-    "axes.prop_cycle": cycler(
-        color=["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
-    ),
+    "axes.prop_cycle": cycler(color=COLOURS),
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlepad": 8,
