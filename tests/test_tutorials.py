@@ -45,7 +45,8 @@ def run(program, *arguments):
         board.configure([program, *arguments])
         assert list(Path(board.flags.logdir).rglob("events.out.*"))
     else:
-        assert (program, wdd(*arguments)) == ("wdd", 0)
+        on_cpu = ["--trainer.accelerator=cpu"] if arguments[0] in ("fit", "sweep") else []
+        assert (program, wdd(*arguments, *on_cpu)) == ("wdd", 0)
 
 
 def edit(file, diff):
@@ -76,17 +77,17 @@ def test_watch_the_explosion(capsys):
     _, _, printed_by_decoupled, *_ = follow("explosion.md", capsys, adapt)
     assert "wdd, step" not in printed_by_decoupled
 
+    rules = "decoupled", "fixed"
+
     def both(tag):
         return ([row[tag] for row in metrics(f"lightning_logs/{rule}/version_0")] for rule in rules)
 
-    rules = "decoupled", "fixed"
     flat, rising = both("decay/effective")
     assert flat == pytest.approx([8] * 20)
     assert (rising[0], rising[-1]) == pytest.approx((8, 1300), rel=1e-3)
     settling, exploding = both("grad_norm/regularized")
     assert settling[-1] < settling[0] == exploding[0] < exploding[-1] / 10
     falling, climbing = both("train/loss")
-    print(falling, climbing, settling, exploding)
     assert falling[0] == climbing[0]
     assert falling[-1] < min(climbing) < climbing[-1] / 1.5
 
