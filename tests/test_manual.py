@@ -12,7 +12,7 @@ from tests.running import REPOSITORY, blocks, config_of, curves, wdd
 from wdd.sweep.study import read_study
 
 pytestmark = pytest.mark.usefixtures("workplace")
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 
 
 def test_the_readmes_commands_run():
