@@ -58,7 +58,7 @@ def edit(file, diff):
 
 
 def assert_quoted(quote, printed):
-    """A quote leaves text out at "…". A gap with its interval comes from training, so its digits may differ."""
+    """A quote leaves text out at "…". A gap and its interval come from training, so they may differ."""
     quote, printed = (
         " ".join(re.sub(r"\S+ \[\S+ to \S+\] on \d+ seeds", "GAP", text).split()) for text in (quote, printed)
     )
