@@ -72,11 +72,12 @@ def test_decay_below_float32_rounding_is_applied(optimizer_class):
     start = torch.linspace(1, 2, 257)  # every position between two powers of two
     weight = start.clone().requires_grad_()
     weight.grad = torch.zeros_like(weight)
-    optimizer = optimizer_class([weight], lr=1e-3, weight_decay=1e-5, decay="decoupled")
-    for _ in range(50_000):
+    optimizer = optimizer_class([weight], lr=1e-3, weight_decay=2.5e-5, decay="decoupled")
+    assert np.float32(1 - 2.5e-8) == 1
+    for _ in range(20_000):
         optimizer.step()
     realised = 1 - weight.detach().double() / start
-    np.testing.assert_allclose(realised, 1 - (1 - 1e-8) ** 50_000, rtol=0.02)
+    np.testing.assert_allclose(realised, 1 - (1 - 2.5e-8) ** 20_000, rtol=0.02)
 
 
 def test_bfloat16_weights_get_the_decay_that_torch_loses():

@@ -198,6 +198,31 @@ def test_the_state_of_another_rule_is_refused(build, saved, loading):
 
 
 @pytest.mark.parametrize(
+    "build",
+    [
+        torch.optim.AdamW,  # the reference
+        partial(wdd.Adam, decay=Capped(2)),
+        wdd.SGD,
+        decayed_sgd,
+        lambda params, **options: wdd.Combined([decayed_sgd(params, **options)]),
+    ],
+)
+def test_state_dict_hooks_run_once_around_the_whole_of_saving_and_loading(build):
+    saver, loader, calls = build([ones()], lr=0.25), build([ones()], lr=0.5), []
+    plain = saver.state_dict()
+    saver.register_state_dict_pre_hook(calls.append)
+    saver.register_state_dict_post_hook(lambda _, state: {"outer": state})
+    saver.register_state_dict_post_hook(lambda _, state: state.update(note=1), prepend=True)
+    loader.register_load_state_dict_pre_hook(lambda _, state: state.pop("outer"))
+    loader.register_load_state_dict_post_hook(lambda own: calls.append(own.param_groups[0]["lr"]))
+    for _ in range(2):
+        saved = saver.state_dict()
+        loader.load_state_dict(saved)
+        assert saved == {"outer": plain | {"note": 1}}
+    assert calls == [saver, 0.25] * 2
+
+
+@pytest.mark.parametrize(
     ("name", "build"),
     [
         ("adam_fixed", wdd.Adam),

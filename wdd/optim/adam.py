@@ -13,13 +13,14 @@ from wdd.optim.buckets import Bucket, Columns, is_sharded
 from wdd.optim.fused import Extras, FusedOptimizer
 from wdd.optim.options import Group, decay_options, require_range
 from wdd.optim.second_moment import keep_square_sums, next_second_moment
+from wdd.optim.state_hooks import with_load_hooks
 
 
 class Adam(FusedOptimizer):
     """Adam: θ ← θ − d·θ − lr·m̂/(√v̂ + ε).
 
     With `decay="decoupled"` it is `torch.optim.AdamW`, and with `decay="l2"` it is `torch.optim.Adam`.
-    Composer's and Loshchilov and Hutter's λ is that of `independent`, which is lr times torch's.
+    d is the share of each weight that a step removes, and the rule that `decay` names gives it.
 
     >>> weight = torch.ones(1, requires_grad=True)
     >>> weight.grad = torch.zeros(1)
@@ -31,14 +32,14 @@ class Adam(FusedOptimizer):
         params: Parameters, or groups of them.
         lr: The learning rate.
         betas: The decay rates of the first and second moments.
-        eps: ε.
-        weight_decay: λ.
+        eps: ε, which is added to the denominator.
+        weight_decay: λ, the strength of the decay.
         amsgrad: Use the largest second moment so far.
         decay: l2, decoupled, fixed, absolute, independent, corrected, scheduled, or a `wdd.Rule`.
         peak_lr: α, the highest lr of the run. By default it is what a scheduler records, or else `lr`.
         total_steps: The length of the run, for a rule that reads `Step.progress`.
-        cautious_decay: Decay only the elements that the update is moving the same way.
-        decay_toward: zero, or init for the weights at the first step.
+        cautious_decay: Decay a weight only at steps where the update also moves it toward zero, or init.
+        decay_toward: Where decay pulls the weights: zero, or init for their values at the first step.
         maximize: Go up the gradient.
         fused: Taken as AdamW takes it, with no effect: the kernels are always fused.
         foreach: Taken as AdamW takes it, with no effect.
@@ -86,6 +87,7 @@ class Adam(FusedOptimizer):
             "has only a part: use DDP, or another rule",
         )
 
+    @with_load_hooks
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         for param, state in self.state.items():

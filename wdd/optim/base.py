@@ -18,7 +18,11 @@ Closure = Callable[[], Any]
 
 
 class DecayOptimizer(torch.optim.Optimizer):
-    """One step is θ ← θ − d·m·(θ − θ₀) − lr·u. A subclass supplies u, and each group's rule supplies d.
+    """One step is θ ← θ − d·m·(θ − θ₀) − lr·u.
+
+    A subclass supplies the update u, and each group's rule supplies d, the share of the weights to remove.
+    m is the mask of cautious decay, or else 1. θ₀ is the initial weights under `decay_toward="init"`, or
+    else 0.
 
     A subclass's `step` calls `_buckets`, then `_plan`, then moves the weights, then calls `_record`.
 
@@ -43,8 +47,14 @@ class DecayOptimizer(torch.optim.Optimizer):
 
     @property
     def _decay_state(self) -> States:
-        """Where each parameter's `owed`, `init` and `lost` are kept."""
+        """Where each parameter's decay state is kept: `owed`, `init` and `lost` (see `shrink.py`)."""
         return self.state
+
+    def _check_added(self, param_group: Group) -> None:
+        """Check a group that is about to be added, with the defaults for what it leaves out."""
+        self.check_group(self.defaults | param_group)
+        if "peak_lr" not in param_group:
+            self._require_peak_fits(self.defaults | param_group, self.param_groups)
 
     def _require_peak_fits(self, new: Group, earlier: list[Group]) -> None:
         """The optimizer's `peak_lr` cannot be the peak of groups that start at different learning rates."""
@@ -120,11 +130,16 @@ class DecayOptimizer(torch.optim.Optimizer):
         self.last_steps = steps
 
     def _loaded_groups(self, state_dict: dict[str, Any]) -> list[Group]:
+        """The groups as they will be after loading. A torch optimizer counts its steps in the state."""
         saved, states = state_dict["param_groups"], state_dict["state"].values()
         counts = (state.get("step", 0) for state in states if isinstance(state, dict))
         taken = 0 if "step_index" in saved[0] else int(max(counts, default=0))
         groups = [loaded_group(*pair, taken) for pair in zip(self.param_groups, saved, strict=False)]
         return groups + saved[len(groups) :]  # torch refuses a different number of groups
+
+
+def params_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def evaluate(closure: Closure | None) -> Any:
@@ -146,7 +161,7 @@ def step_after(optimizer: torch.optim.Optimizer, loss: Any, closure: Closure | N
         return
 
     def versions() -> list[int]:  # torch counts the changes to each tensor
-        return [param._version for group in optimizer.param_groups for param in group["params"]]
+        return [param._version for param in params_of(optimizer)]
 
     known_at: list[int] | None = versions()
 
@@ -165,7 +180,7 @@ def called_from(package: str) -> bool:
 
 
 def _share(rule: Rule, step: Step) -> Any:
-    """d, checked."""
+    """This step's d, the share of the weights to remove. One that cannot be right is refused."""
     if rule.needs_second_moment and step.weight_decay == 0:
         return 0.0
     is_past_peak = step.lr > step.peak_lr * (1 + 1e-6)  # schedulers overshoot by rounding
@@ -175,7 +190,7 @@ def _share(rule: Rule, step: Step) -> Any:
             f"({rule.equation}) was using: pass the highest lr of the run as peak_lr=",
         )
     if rule.needs_second_moment and isinstance(step.second_moment, Tensor):
-        # Raising would wait for the device. NaN weights stop the run as surely.
+        # Checking d here would wait for the GPU. So a d of 1 or more makes the weights NaN instead.
         share: Any = rule.per_step(step)
         return torch.where(share < 1, share, math.nan)
     if rule.needs_second_moment and not math.isfinite(step.second_moment):

@@ -21,8 +21,9 @@ class Bucket:
     """Parameters of one group that have a gradient, and share a device, a type and the decay still owed.
 
     Attributes:
-        anchors: θ₀ for each parameter. It is empty where θ₀ is 0.
-        share: What this step's decay removes: a number, or a tensor on the device.
+        owed: Decay from earlier steps that was too small to apply (see `shrink.settle`).
+        anchors: The initial weights θ₀ that decay pulls toward. It is empty where decay pulls toward 0.
+        share: The share of the weights that this step removes: a number, or a tensor on the device.
         l2: The λ that joins the gradient in this step.
         square_sums: Σv for each parameter after this step, if a rule has asked for mean(v̂).
     """

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from wdd.errors import require
-from wdd.optim.base import Closure, evaluate, step_after
+from wdd.optim.base import Closure, evaluate, params_of, step_after
 from wdd.optim.options import Group
+from wdd.optim.state_hooks import with_load_hooks, with_save_hooks
 
 
 class Combined(Optimizer):
@@ -27,7 +28,7 @@ class Combined(Optimizer):
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self.optimizers = list(optimizers)
         require(self.optimizers, "Combined needs at least one optimizer")
-        owned = [set(_params(part)) for part in self.optimizers]
+        owned = [set(params_of(part)) for part in self.optimizers]
         require(
             len(set().union(*owned)) == sum(map(len, owned)),
             "a parameter is in two of the optimizers, which would both move it",
@@ -58,6 +59,7 @@ class Combined(Optimizer):
         for part in self.optimizers:
             part.zero_grad(*args, **kwargs)
 
+    @with_save_hooks
     def state_dict(self) -> dict[str, Any]:
         """The layout of a single optimizer. What a part saves besides that is under `parts`."""
         joined: dict[str, Any] = {"state": {}, "param_groups": [], "parts": []}
@@ -70,9 +72,10 @@ class Combined(Optimizer):
                 joined["param_groups"].append(group | {"params": [offset + at for at in group["params"]]})
             others = {name: state for name, state in states.items() if not isinstance(name, int)}
             joined["parts"].append(packed | {"state": others})
-            offset += len(_params(part))
+            offset += len(params_of(part))
         return joined
 
+    @with_load_hooks
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved, states = list(state_dict["param_groups"]), state_dict["state"]
         expected = len(self.param_groups)
@@ -106,7 +109,3 @@ class _JoinedState(Mapping[Tensor, Any]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
-
-
-def _params(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]

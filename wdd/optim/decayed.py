@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from typing import Any, Literal
 
 import torch
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 
 from wdd.decay.rules import Rule, as_rule
 from wdd.errors import InputError, require
-from wdd.optim.base import Closure, DecayOptimizer, evaluate, step_after
+from wdd.optim.base import Closure, DecayOptimizer, evaluate, params_of, step_after
 from wdd.optim.buckets import Bucket, States
 from wdd.optim.groups import EXEMPT
 from wdd.optim.inner import (
@@ -22,12 +23,15 @@ from wdd.optim.inner import (
 )
 from wdd.optim.options import KEYS, Group, decay_options, require_no_second_moment, saved_group
 from wdd.optim.shrink import as_weight_decay, centred, shrink, with_l2
+from wdd.optim.state_hooks import with_load_hooks, with_save_hooks
 
 _STATE_KEYS = ("owed", "init", "lost")
 
 
 class Decayed(DecayOptimizer):
     """θ ← θ − d·θ − lr·u, where lr·u is the move that `optimizer` makes with its own decay off.
+
+    d is the share of each weight that a step removes, and the rule that `decay` names gives it.
 
     The two share their parameter groups, so a scheduler may be built on either. From here on, step and save
     only this one: a group's `weight_decay` is now its λ.
@@ -40,13 +44,13 @@ class Decayed(DecayOptimizer):
 
     Args:
         optimizer: Any torch optimizer, built with `weight_decay=0`.
-        weight_decay: λ, or a list with one for each group. A single λ leaves out the group named `exempt`,
-            which `wdd.decay_groups` makes.
+        weight_decay: λ, the strength of the decay, or a list with one for each group. A single λ leaves out
+            the group named `exempt`, which `wdd.decay_groups` makes.
         decay: l2, decoupled, fixed, absolute, independent, corrected, or a `wdd.Rule`.
         peak_lr: α, the highest lr of the run. By default it is what a scheduler records, or else the lr now.
         total_steps: The length of the run, for a rule that reads `Step.progress`.
-        cautious_decay: Decay only the elements that the update is moving the same way.
-        decay_toward: zero, or init for the weights at the first step.
+        cautious_decay: Decay a weight only at steps where the update also moves it toward zero, or init.
+        decay_toward: Where decay pulls the weights: zero, or init for their values at the first step.
     """
 
     def __init__(
@@ -98,7 +102,8 @@ class Decayed(DecayOptimizer):
 
     @property
     def _decay_state(self) -> States:
-        return self._own_state  # in the inner state, our keys would stop it from creating its own
+        # Kept apart, since torch's optimizers create their state only where a parameter's is empty.
+        return self._own_state
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)
@@ -107,9 +112,7 @@ class Decayed(DecayOptimizer):
     def add_param_group(self, param_group: Group) -> None:
         """Add a group to both optimizers. Its `weight_decay`, like its other decay options, is this one's."""
         options = {key: param_group.get(key, default) for key, default in self._options.items()}
-        self.check_group(self.defaults | param_group)
-        if "peak_lr" not in param_group:
-            self._require_peak_fits(self.defaults | param_group, self.param_groups)
+        self._check_added(param_group)
         inner = {key: value for key, value in param_group.items() if key not in options}
         self.optimizer.add_param_group(inner | {"weight_decay": 0.0})
         self._adopt(self.param_groups[-1], options)
@@ -157,9 +160,8 @@ class Decayed(DecayOptimizer):
                 afterwards.enter_context(_l2_in_gradients(bucket, -1 if group.get("maximize") else 1))
             elif bucket.shrinks and (cautious or not ignores_weights):
                 before = [param.clone() for param in bucket.params]
-                if (
-                    ignores_weights
-                ):  # it then leaves its whole update, of which θ's rounding would hide a part
+                if ignores_weights:
+                    # A step from 0 leaves exactly the update. From θ, rounding could hide its sign.
                     torch._foreach_zero_(bucket.params)
                 afterwards.callback(_shrink_after_update, bucket, before, cautious, from_zero=ignores_weights)
             elif bucket.shrinks:
@@ -179,17 +181,19 @@ class Decayed(DecayOptimizer):
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self.optimizer.zero_grad(*args, **kwargs)
 
+    @with_save_hooks
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's state, with the decay's beside it for each parameter."""
         packed = self.optimizer.state_dict()
-        states, groups, indices = dict(packed.get("state", {})), [], iter(range(len(self._params())))
+        states, groups, indices = dict(packed.get("state", {})), [], count()
         for group in self.param_groups:
             groups.append(saved_group(group | {"params": [next(indices) for _ in group["params"]]}))
-        for index, param in enumerate(self._params()):
+        for index, param in enumerate(params_of(self)):
             if param in self._own_state:
                 states[index] = states.get(index, {}) | {"owed": 0.0} | self._own_state[param]
         return packed | {"state": states, "param_groups": groups}
 
+    @with_load_hooks
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this class's state, or that of the inner optimizer from a run without `Decayed`."""
         groups, states = self._loaded_groups(state_dict), dict(state_dict["state"])
@@ -198,28 +202,22 @@ class Decayed(DecayOptimizer):
             if "decay" not in saved:  # its λ is the inner optimizer's
                 group["weight_decay"] = present["weight_decay"]
         names = [name for group in groups for name in group["params"]]
-        for name, param in zip(names, self._params(), strict=False):
+        for name, param in zip(names, params_of(self), strict=False):
             state = dict(states.pop(name, {}))
             own[param] = {key: state.pop(key) for key in _STATE_KEYS if key in state}
             for key in own[param].keys() - {"owed"}:
                 own[param][key] = own[param][key].to(param.device, param.dtype, copy=True)
             if state:
                 states[name] = state
-        self.optimizer.load_state_dict(state_dict | {"state": states, "param_groups": _saved(groups)})
+        for_inner = [saved_group(group) if "decay" in group else group for group in groups]
+        self.optimizer.load_state_dict(state_dict | {"state": states, "param_groups": for_inner})
         for group, loaded in zip(self.param_groups, groups, strict=True):
             group.update({key: loaded[key] for key in KEYS})
         self._own_state = own
 
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
     def __getstate__(self) -> dict[str, Any]:
         names = ("optimizer", "defaults", "_options", "_own_state", "_inner_settings")
         return {name: getattr(self, name) for name in names}
-
-
-def _saved(groups: list[Group]) -> list[Group]:
-    return [saved_group(group) if "decay" in group else group for group in groups]
 
 
 @contextmanager
@@ -233,7 +231,10 @@ def _l2_in_gradients(bucket: Bucket, sign: int) -> Iterator[None]:
 
 @torch.no_grad()
 def _shrink_after_update(bucket: Bucket, before: list[Tensor], cautious: bool, from_zero: bool) -> None:
-    """Remove a share of the weights as they were `before` the inner optimizer's update."""
+    """Remove a share of the weights as they were `before` the inner optimizer's update.
+
+    `from_zero` says that the weights were set to 0 for that update, so that they now hold only its move.
+    """
     if not (cautious or bucket.anchors):
         torch._foreach_add_(bucket.params, before, alpha=-bucket.share)
         return

@@ -9,10 +9,11 @@ from torch.optim.optimizer import ParamsT
 
 from wdd.decay.rules import RULES, as_rule
 from wdd.errors import require
-from wdd.optim.base import Closure, DecayOptimizer, called_from, evaluate
+from wdd.optim.base import Closure, DecayOptimizer, called_from, evaluate, params_of
 from wdd.optim.buckets import Bucket, Columns, aligned, cache_sized
 from wdd.optim.options import Group, saved_group
 from wdd.optim.shrink import as_weight_decay, centred, shrink
+from wdd.optim.state_hooks import with_load_hooks, with_save_hooks
 
 
 class Extras(NamedTuple):
@@ -40,14 +41,12 @@ class FusedOptimizer(DecayOptimizer, ABC):
         # A GradScaler waits for the GPU to see whether to skip a step, unless this attribute leaves that to
         # the optimizer. Only the scaler is shown it, as Lightning would refuse to clip the gradients.
         if name == "_step_supports_amp_scaling" and called_from("torch.amp.grad_scaler"):
-            on_gpu = any(param.is_cuda for group in self.param_groups for param in group["params"])
+            on_gpu = any(param.is_cuda for param in params_of(self))
             return on_gpu and type(self).step.__module__ == __name__  # a user's `step` may not expect it
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def add_param_group(self, param_group: Group) -> None:
-        self.check_group(self.defaults | param_group)
-        if "peak_lr" not in param_group:
-            self._require_peak_fits(self.defaults | param_group, self.param_groups)
+        self._check_added(param_group)
         super().add_param_group(param_group)
         self._start(param_group)
 
@@ -68,12 +67,12 @@ class FusedOptimizer(DecayOptimizer, ABC):
             for group, of_group in zip(self.param_groups, buckets, strict=True):
                 for bucket in of_group:
                     with centred(bucket):
-                        self._decay_and_update(group, bucket, _beside(overflow, bucket))
+                        self._decay_and_update(group, bucket, _on_device_of(overflow, bucket))
         self._record(steps)
         return loss
 
     def _decay_and_update(self, group: Group, bucket: Bucket, overflow: Tensor | None) -> None:
-        """θ ← θ − d·m·θ − lr·u: the paper's Eq. 1 or Eq. 2, according to the rule that gave d."""
+        """θ ← θ − d·m·θ − lr·u. The kernel does both where it can; otherwise the weights shrink first."""
         cautious = group["cautious_decay"] and bucket.shrinks
         in_kernel = None if cautious else as_weight_decay(bucket.share, float(group["lr"]))
         with aligned(bucket, self._state_keys(group)) as columns:
@@ -104,7 +103,7 @@ class FusedOptimizer(DecayOptimizer, ABC):
         for bucket in buckets:
             bucket.grads = [grad.to_dense() if grad.is_sparse else grad for grad in bucket.grads]
             if scale is not None:
-                torch._foreach_div_(bucket.grads, _beside(scale, bucket))
+                torch._foreach_div_(bucket.grads, _on_device_of(scale, bucket))
             if group["maximize"]:
                 bucket.grads = list(torch._foreach_neg(bucket.grads))
         return buckets
@@ -129,6 +128,7 @@ class FusedOptimizer(DecayOptimizer, ABC):
         """mean(v̂) as it will be after this step's moment update, if a rule needs it."""
         return None
 
+    @with_save_hooks
     def state_dict(self) -> dict[str, Any]:
         """The usual state, in primitives and tensors only, so that `weights_only=True` loads it."""
         packed = super().state_dict()
@@ -136,6 +136,7 @@ class FusedOptimizer(DecayOptimizer, ABC):
         states = {at: state | {"owed": float(state.get("owed", 0))} for at, state in packed["state"].items()}
         return packed | {"state": states, "param_groups": list(map(saved_group, packed["param_groups"]))}
 
+    @with_load_hooks
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this class's state, or that of the torch optimizer that it replaces.
 
@@ -147,7 +148,7 @@ class FusedOptimizer(DecayOptimizer, ABC):
         super().load_state_dict(state_dict | {"param_groups": groups})
 
 
-def _beside(number: Tensor | None, bucket: Bucket) -> Any:
-    """One of the scaler's numbers on the bucket's device. Only a copy to the host must be waited for."""
+def _on_device_of(number: Tensor | None, bucket: Bucket) -> Any:
+    """A GradScaler's scale or overflow flag, on the bucket's device. Only a copy to the CPU is waited for."""
     param = bucket.params[0]
     return None if number is None else number.to(param.device, non_blocking=not param.is_cpu)

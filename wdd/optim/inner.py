@@ -61,7 +61,7 @@ def require_lasting_shrink(optimizer: Optimizer, group: Group) -> None:
 
 
 def _undoes_a_shrink(optimizer: Optimizer, group: Group) -> bool:
-    """Halve the weight of one of two small copies of the optimizer, and see whether they draw together."""
+    """Step two small copies of the optimizer alike, and halve one's weight. See whether the gap closes."""
     ends = []
     try:
         shape = (4, 8, 2, 2, 2)[: max(param.ndim for param in group["params"])]

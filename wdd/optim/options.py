@@ -31,7 +31,8 @@ def peak_lr(group: Group) -> float:
 def layer_scale(group: Group) -> float:
     """timm's schedulers, and MAE's, multiply a group's lr by its `lr_scale` when they set it.
 
-    Other code only stores that key. If a factor under 1 was not meant, lr passes the peak and is refused.
+    Other code may store that key and never apply it. lr is then above the peak that is assumed here, so the
+    step is refused and no wrong decay is applied.
     """
     return min(1.0, group.get("lr_scale", 1.0))
 
@@ -94,7 +95,10 @@ def loaded_group(own: Group, saved: Group, steps_taken: int) -> Group:
 
 
 def _from_format_1(saved: Group) -> Group:
-    """In format 1, `peak_lr` held lr at construction. It stays the peak if a scheduler started below it."""
+    """Release 0.1 saved the lr at construction as `peak_lr`. That is `first_lr` now.
+
+    It also stays the peak where a scheduler started below it, so that the run goes on as it did.
+    """
     first = saved["peak_lr"]
     is_peak = "max_lr" not in saved and saved.get("initial_lr", first) < first
     return saved | {"first_lr": first, "peak_lr": first if is_peak else None}

@@ -1,4 +1,8 @@
-"""mean(v̂) after a step's moment update, found before it, so that the fused kernel can do the step."""
+"""The mean of Adam's bias-corrected second moment v̂, which the `scheduled` rule divides by.
+
+The rule needs it as it will be after the step has updated v. One fused kernel updates v and the weights
+together, so the mean is worked out ahead, from v and the gradients.
+"""
 
 import math
 from typing import Any
@@ -14,7 +18,7 @@ from wdd.optim.shrink import with_l2
 
 
 def next_second_moment(groups: list[Group], buckets: list[list[Bucket]]) -> Any:
-    """The mean over every element that has a gradient: a tensor on CUDA, which is not waited for."""
+    """The mean over every element that has a gradient. On CUDA it is a tensor, so that nothing waits."""
     totals = [_total(group, bucket) for group, its in zip(groups, buckets, strict=True) for bucket in its]
     elements = sum(param.numel() for its in buckets for bucket in its for param in bucket.params)
     if totals[0].is_cuda:
@@ -23,7 +27,7 @@ def next_second_moment(groups: list[Group], buckets: list[list[Bucket]]) -> Any:
 
 
 def keep_square_sums(bucket: Bucket) -> None:
-    """Once the step is taken, remember each Σv, or forget one that this step has outdated."""
+    """Store each parameter's new Σv for the next step. If this step did not work it out, drop the old one."""
     if bucket.square_sums:
         for state, total in zip(bucket.states, bucket.square_sums, strict=True):
             state["square_sum"] = total

@@ -19,6 +19,7 @@ _SMALL_ELEMENTS = 2**14
 class SGD(FusedOptimizer):
     """SGD with momentum: b ← μ·b + g, then θ ← θ − d·θ − lr·b.
 
+    d is the share of each weight that a step removes, and the rule that `decay` names gives it.
     With `decay="l2"` it is `torch.optim.SGD`. Momentum then amplifies λ by 1/(1 − μ), so the other rules
     need a λ that much larger for the same steady shrink.
 
@@ -31,14 +32,14 @@ class SGD(FusedOptimizer):
     Args:
         params: Parameters, or groups of them.
         lr: The learning rate.
-        momentum: μ.
-        weight_decay: λ.
+        momentum: μ, the share of b that a step keeps.
+        weight_decay: λ, the strength of the decay.
         nesterov: Use Nesterov momentum.
         decay: l2, decoupled, fixed, absolute, independent, corrected, or a `wdd.Rule`.
         peak_lr: α, the highest lr of the run. By default it is what a scheduler records, or else `lr`.
         total_steps: The length of the run, for a rule that reads `Step.progress`.
-        cautious_decay: Decay only the elements that the update is moving the same way.
-        decay_toward: zero, or init for the weights at the first step.
+        cautious_decay: Decay a weight only at steps where the update also moves it toward zero, or init.
+        decay_toward: Where decay pulls the weights: zero, or init for their values at the first step.
         maximize: Go up the gradient.
         fused: Taken as torch's SGD takes it, with no effect: the kernels are always fused.
         foreach: Taken as torch's SGD takes it, with no effect.
@@ -94,8 +95,8 @@ class SGD(FusedOptimizer):
             buffers = columns[2] if momentum else []
             descend(columns[0], columns[1], lr, extras.weight_decay or extras.l2, buffers, momentum, nesterov)
             return
-        # The kernel would put the decay into the momentum. So it makes b ← μ·b + g first, and then
-        # θ ← θ − lr·(b + weight_decay·θ), which writes no more memory than one call does.
+        # Given a momentum, the kernel would put the decay into it. So it is called twice without one: for
+        # b ← μ·b + g, and then for θ ← θ − lr·(b + weight_decay·θ). That writes no more memory than one call.
         for _, (params, grads, buffers) in cache_sized(columns, split=False):
             descend(buffers, grads, -1.0, momentum - 1)
             descend(params, buffers, lr, extras.weight_decay)

@@ -1,7 +1,8 @@
 """Applying decay, for every rule and optimizer: θ ← θ − d·m·(θ − θ₀).
 
-A rule gives d. `settle` holds back a d that is too small for the weights' type, `centred` accounts for θ₀,
-and `shrink` multiplies the weights, with the mask m of cautious decay.
+A rule gives d, the share of the weights to remove. `settle` holds back a d that is too small for the weights'
+type, `centred` makes decay pull toward the initial weights θ₀, and `shrink` multiplies the weights, with the
+mask m of cautious decay.
 """
 
 from collections.abc import Iterator
@@ -89,6 +90,7 @@ def settle(owed: Any, share: Any, dtype: torch.dtype) -> tuple[Any, Any]:
 
     A d too small for `dtype` is saved up. The smallest shrink that rounds well is applied once half of it is
     due, which leaves a negative amount owed, so the error swings about zero.
+
     There are no branches, so that the arguments can be floats or device tensors.
 
     >>> settle(0.0, 1e-8, torch.float32)

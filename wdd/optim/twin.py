@@ -1,4 +1,7 @@
-"""A throwaway copy of an optimizer, around one small weight on the CPU. It shares only plain values."""
+"""A twin: a throwaway copy of an optimizer, around one small weight on the CPU.
+
+Stepping it shows how an unknown optimizer behaves, without touching the real one or its weights.
+"""
 
 import inspect
 import io
@@ -60,7 +63,7 @@ class Twin:
     def __init__(self, optimizer: Optimizer, group: Group, start: Tensor, **changes: float) -> None:
         self.weight = torch.nn.Parameter(start.clone())
         self._sparse = any(param.grad is not None and param.grad.is_sparse for param in group["params"])
-        # An integer that no default announces is a step counter, which must start afresh with the state.
+        # An integer that is not among the defaults is a step counter, which must start afresh with the state.
         settings = {k: v for k, v in _copied(group).items() if k in optimizer.defaults or type(v) is not int}
         settings.pop("param_names", None)
         self.optimizer = _build(optimizer, settings | {"params": [self.weight]})
@@ -114,7 +117,9 @@ def isolated() -> Iterator[None]:
     hooks = {name: torchs[name] for name in _GLOBAL_HOOKS}
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
-        torchs.update({name: {} for name in hooks})  # not cleared, since the real step is going through them
+        torchs.update(
+            {name: {} for name in hooks}
+        )  # replaced, since the real step may be iterating over them
         with (
             # A device context slows every operation within it.
             nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),
@@ -133,8 +138,10 @@ def isolated() -> Iterator[None]:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """Like `isolated`, and hide what twins print or warn of. Not for every step: each use makes Python
-    forget which warnings it has shown."""
+    """Like `isolated`, and hide what twins print or warn of.
+
+    Do not use it at every step: each use makes Python forget which warnings it has already shown.
+    """
     with isolated(), redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         yield
 
@@ -150,6 +157,7 @@ def wrapped_by(optimizer: Optimizer) -> Optimizer | None:
 
 
 def _build(optimizer: Optimizer, group: Group) -> Optimizer:
+    """Another optimizer of this class over `group`, with arguments read from the original."""
     kind, inner = type(optimizer), wrapped_by(optimizer)
     defaults = _copied(optimizer.defaults)
     plain, given = _copied(vars(optimizer)) | defaults, vars(optimizer) | optimizer.defaults
@@ -161,7 +169,7 @@ def _build(optimizer: Optimizer, group: Group) -> Optimizer:
     }
     try:
         first: Any = [dict(group)] if inner is None or classes else _build(inner, group)
-        # An argument that is not plain raises KeyError: its default might mean another decay.
+        # An argument that cannot be shared raises KeyError. Leaving it out might change the decay.
         twin = kind(first, **{name: (plain | classes)[name] for name in wanted})
     except Exception:  # a constructor of the user's own, which takes a model or a config
         twin = kind.__new__(kind)
@@ -182,6 +190,7 @@ def _copy_attributes(original: Optimizer, twin: Optimizer) -> None:
 
 
 def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings among `values` that a twin can have, copied so that it cannot change the original's."""
     copies: dict[str, Any] = {}
     for name, value in values.items():
         if name in _SWITCHED_OFF:
