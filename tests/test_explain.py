@@ -55,15 +55,14 @@ def test_kept_is_what_the_optimizer_keeps(ask, rule):
     assert answer["kept"] == pytest.approx(kept, rel=1e-12)
 
 
-@pytest.mark.parametrize("arguments", [IN_STEPS, "--config adamw.yaml", "--config gpt.yaml"])
-def test_it_imports_nothing_heavy(arguments):
+def test_it_imports_nothing_heavy():
     code = (
-        "import sys; from wdd.cli import main; assert main(sys.argv[1:]) == 0;"
+        "import sys; from wdd.cli import main;"
+        "assert not any(main(['explain', *line.split()]) for line in sys.argv[1:]);"
         "assert not {'torch', 'lightning', 'numpy', 'matplotlib', 'jsonargparse'} & set(sys.modules)"
     )
-    subprocess.run(
-        [sys.executable, "-c", code, "explain", *arguments.split()], check=True, capture_output=True
-    )
+    lines = [IN_STEPS, "--config adamw.yaml", "--config gpt.yaml"]
+    subprocess.run([sys.executable, "-c", code, *lines], check=True, capture_output=True)
 
 
 @pytest.mark.parametrize(
@@ -138,10 +137,8 @@ def test_each_group_follows_its_own_optimizer_and_share_of_the_decay_schedule(as
     assert answer["kept"] == kept(1e-4)
     found = {name: group["kept"] for name, group in answer["groups"].items()}
     assert found == {"head": kept(5e-4), "free": 1, "muon": kept(2e-3), "other": None}
-    assert (
-        answer["matches"]["independent"] | {"kept": kept(1e-4), "exact": True}
-        == answer["matches"]["independent"]
-    )
+    independent = answer["matches"]["independent"]
+    assert (independent["kept"], independent["exact"]) == (kept(1e-4), True)
     assert "only a run can find out how timm.optim.Lamb decays" in say(arguments)
 
 

@@ -100,7 +100,7 @@ def test_an_optimizer_that_does_something_else_fails_the_check(fault, capsys, tm
 
 @pytest.mark.parametrize(
     ("options", "reason"),
-    [({"steps": 20}, "Eq. 2 did not"), ({"schedule": Schedule("constant")}, "Eq. 1 converged")],
+    [({"steps": 20}, "decoupled did not"), ({"schedule": Schedule("constant")}, "fixed converged")],
 )
 def test_settings_that_cannot_show_the_theorem_say_so(options, reason):
     assert objection(*demonstrate(**{"steps": 400} | options)).startswith(reason)
@@ -110,11 +110,10 @@ def test_the_command(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["theorem"]) == 0
     printed = capsys.readouterr().out
-    fixed, decoupled = (text for text in printed.splitlines() if text.startswith("result"))
-    assert "did not converge" in fixed
+    results = [text.partition(":")[0] for text in printed.splitlines() if text.startswith("result")]
+    assert results == ["result     did not converge", "result     converged"]
     assert printed.count("all 1,000 steps were gradient steps") == 2
-    assert "shown: Eq. 2 converged, and Eq. 1 did not" in printed
-    assert "converged" in decoupled
+    assert "shown: decoupled converged, and fixed did not" in printed
     assert (tmp_path / "theorem.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,4 +1,8 @@
-"""Show Theorem 1: as lr anneals, gradient descent converges under Eq. 2 and cannot under Eq. 1."""
+"""Show the paper's Theorem 1 on a small problem.
+
+As the learning rate anneals, gradient descent converges under decoupled decay (the paper's Eq. 2),
+which anneals with it, and cannot converge under fixed decay (Eq. 1), which stays at full strength.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -31,7 +35,7 @@ class Trace:
     """Gradient descent on fₜ(θ) = ℓ(θ) + ½·Λₜ·‖θ‖². Each list has a value for every step, at the θ it reads.
 
     Attributes:
-        effective: Λₜ.
+        effective: Λₜ, the effective decay factor: the share of the weights that the step removes, over lr.
         grad_norm: ‖∇fₜ(θ)‖.
         larger_norm: The larger of ‖∇fₜ(θ)‖ and ‖∇fₜ₋₁(θ)‖, which is what the theorem bounds.
         bound: ½·|Λₜ − Λₜ₋₁|·‖θ‖, and 0 at the first step.
@@ -63,7 +67,7 @@ class Trace:
 def descend(
     loss: Loss, start: "Tensor", *, decay: str | Rule, weight_decay: float, lrs: Sequence[float]
 ) -> Trace:
-    """Take a full-batch step of `wdd.SGD` from `start` at each learning rate. α is the largest of them."""
+    """Take a full-batch step of `wdd.SGD` from `start` at each learning rate. The largest is the peak."""
     import torch
 
     from wdd.optim import SGD
@@ -109,10 +113,10 @@ def demonstrate(
     [('fixed', False, 0), ('decoupled', True, 0)]
 
     Args:
-        decays: The rules; by default the paper's Eq. 1 and Eq. 2.
+        decays: The rules; by default `fixed` and `decoupled`, the paper's Eq. 1 and Eq. 2.
         lr: The peak learning rate.
         weight_decay: λ.
-        steps: Steps of gradient descent. Each is an epoch.
+        steps: Steps of gradient descent. To the schedule, each is an epoch.
         schedule: By default a cosine.
         seed: Chooses the data and the first weights.
     """
@@ -179,12 +183,12 @@ def describe(trace: Trace) -> list[str]:
 
 
 def objection(fixed: Trace, decoupled: Trace) -> str | None:
-    """Why runs under Eq. 1 and Eq. 2 do not show the theorem, or None if they do."""
+    """Why these two runs do not show the theorem, or None if they do."""
     if fixed.violations or decoupled.violations:
         return "the optimizer did not descend fₜ"
     if not decoupled.converged:
-        return "Eq. 2 did not converge, so it may need more steps or another lr"
-    return "Eq. 1 converged too, as it can where its factor holds still" if fixed.converged else None
+        return "decoupled did not converge, so it may need more steps or another lr"
+    return "fixed converged too, as it can where lr stops changing" if fixed.converged else None
 
 
 def main(argv: list[str]) -> int:
@@ -195,8 +199,8 @@ def main(argv: list[str]) -> int:
         "--decay", nargs="+", metavar="RULE", help="names or import paths (default: fixed decoupled)"
     )
     for name, text in {
-        "lr": "the peak of the cosine",
-        "weight_decay": "λ",
+        "lr": "the peak learning rate, from which a cosine falls",
+        "weight_decay": "the strength of the decay, λ",
         "steps": "steps of gradient descent",
         "seed": "chooses the problem",
     }.items():
@@ -204,8 +208,12 @@ def main(argv: list[str]) -> int:
         parser.add_argument(
             f"--{name}", type=type(default), default=default, metavar="N", help=f"{text} (default: {default})"
         )
-    parser.add_argument("--floor", type=float, default=0.0, metavar="N", help="the last lr over the peak")
-    parser.add_argument("--plot", default="theorem.png", metavar="FILE", help="(default: theorem.png)")
+    parser.add_argument(
+        "--floor", type=float, default=0.0, metavar="N", help="the last lr, as a share of the peak"
+    )
+    parser.add_argument(
+        "--plot", default="theorem.png", metavar="FILE", help="the figure (default: theorem.png)"
+    )
     options = vars(parser.parse_args(argv))
 
     path, floor = figure_path(options.pop("plot")), options.pop("floor")
@@ -224,9 +232,9 @@ def main(argv: list[str]) -> int:
     by_name = {trace.rule.name: trace for trace in traces}
     if by_name.keys() >= set(_PAPER_RULES):
         reason = objection(*(by_name[name] for name in _PAPER_RULES))
-        verdict = f"not shown: {reason}" if reason else "shown: Eq. 2 converged, and Eq. 1 did not"
+        verdict = f"not shown: {reason}" if reason else "shown: decoupled converged, and fixed did not"
         print("", line("theorem", verdict), sep="\n")
-        # Other settings may well be too short, or anneal too little, to show it.
+        # Only the defaults must show it. Other settings may be too short, or anneal too little.
         failed |= bool(reason) and not floor and options.items() <= defaults.items()
     save_figure(draw(traces), path)
     print("", line("figure", str(path)), sep="\n")

@@ -7,14 +7,16 @@ from wdd.errors import require
 
 
 def convert_weight_decay(weight_decay: float, *, source: str | Rule, target: str | Rule, lr: float) -> float:
-    """The λ at which `target` has the d that `source` has at the peak learning rate (s = 1).
+    """The `weight_decay` at which the rule `target` shrinks the weights as much as the rule `source` does.
+
+    The two are matched at `lr`, the peak learning rate. Below the peak they may differ.
 
     >>> convert_weight_decay(0.01, source="decoupled", target="independent", lr=1e-3)
     1e-05
 
     Raises:
         ValueError: For `l2` and `scheduled`, whose decay depends on the gradients, and for a target whose
-            d is not proportional to λ.
+            decay is not proportional to `weight_decay`.
     """
     require(0 <= weight_decay < math.inf, f"weight_decay must be finite and at least 0, not {weight_decay}")
     require(0 < lr < math.inf, f"lr must be finite and above 0, not {lr}")

@@ -23,13 +23,17 @@ from wdd.errors import require
 MOST_STEPS = 10**12
 # A rule that reads `Step.index` may do anything at any step, so it is asked about each, up to this many.
 MOST_STEPS_ONE_BY_ONE = 10**6
-# In how many parts a run is summed where λ moves, which it does smoothly, and where a rule reads the time.
+# Where d depends on more than lr, the run is summed in this many parts. A schedule of λ is smooth and needs
+# few. A rule that reads `Step.index` or `Step.progress` gets more.
 _BLOCKS_FOR_DECAY_SCHEDULE, _BLOCKS_FOR_TIMED_RULE = 512, 4096
 _CONSTANT = DecaySchedule()
 
 
 class Point(NamedTuple):
-    """One step of the run, which stands for `weight` steps in a sum. What the rule lacks is None."""
+    """One step of the run, which stands for `weight` steps in a sum.
+
+    `per_step` is d and `effective` is d/lr. Either is None where the settings alone do not give it.
+    """
 
     step: int
     weight: float
@@ -85,7 +89,7 @@ class Forecast:
 
     @property
     def peak_per_step(self) -> float | None:
-        """d at the peak learning rate and the starting λ: the paper's λ′."""
+        """The share that a step removes at the peak learning rate and the starting λ: the paper's λ′."""
         return self.rule.per_step(self.step(0, self.lr)) if self.rule.has_closed_form else None
 
     @cached_property
@@ -143,7 +147,7 @@ class Forecast:
 
     @property
     def timescale_steps(self) -> float | None:
-        """1/d at the peak learning rate. None where there is no d, or it is 0."""
+        """1/d at the peak lr: the steps in which decay shrinks a weight e times. None without a d above 0."""
         return 1 / self.peak_per_step if self.peak_per_step else None
 
     @property
@@ -229,7 +233,7 @@ def forecast(
     options = decay_schedule, cautious_decay, decay_toward
     run = Forecast(rule, lr, weight_decay, schedule, steps_per_epoch, int(total_steps), *options)
     if not _is_safe_throughout(run):
-        _ = run.points  # which checks each of them
+        _ = run.points  # working them out refuses any d ≥ 1
     return run
 
 
@@ -258,7 +262,7 @@ class _ReadsTheTimeError(Exception):
 
 
 class _Timeless(Step):
-    """A step that raises if a rule reads the time. Most rules do not, and can be summed from fewer steps."""
+    """A step that raises if a rule reads `index` or `progress`. A rule that does not needs fewer points."""
 
     @property
     def index(self) -> NoReturn:

@@ -1,9 +1,9 @@
-"""The paper's Figure 1a, and saving a figure where the user asks."""
+"""The effective decay factor over a run (the paper's Figure 1a), and saving a figure where the user asks."""
 
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from wdd.atomic import replacing
 from wdd.decay.forecast import Forecast
@@ -17,17 +17,11 @@ if TYPE_CHECKING:
 _FORMATS = (".png", ".pdf", ".svg")
 
 
-def plot_effective(
-    axes: "Axes", forecasts: Mapping[str, Forecast], styles: Mapping[str, Mapping[str, Any]] | None = None
-) -> None:
+def plot_effective(axes: "Axes", forecasts: Mapping[str, Forecast]) -> None:
     """Draw each forecast's effective factor by epoch, or by step in a run without epochs, on a log scale.
 
+    The keys are the legend's labels.
     A forecast with no factor to draw (no decay, or one that follows the gradients) is left out.
-
-    Args:
-        axes: Where to draw.
-        forecasts: The forecasts by label.
-        styles: Arguments of `Axes.plot` by label, such as a colour.
     """
     dashes = ("-", "--", "-.", ":")  # curves often coincide
     curves: dict[str, Line2D] = {}
@@ -37,8 +31,8 @@ def plot_effective(
             continue
         steps = [*(point.step for point in forecast.points), forecast.total_steps]
         times = [step / (forecast.steps_per_epoch or 1) for step in steps]
-        style = {"linestyle": dashes[len(curves) % len(dashes)], **(styles or {}).get(label, {})}
-        [curves[label]] = axes.plot(times, [*factors, factors[-1]], label=label, **style)
+        dash = dashes[len(curves) % len(dashes)]
+        [curves[label]] = axes.plot(times, [*factors, factors[-1]], label=label, linestyle=dash)
     unit = "epoch" if all(forecast.epochs for forecast in forecasts.values()) else "step"
     axes.set(xlabel=unit, ylabel="effective decay factor, d / lr", yscale="log")
     if curves:

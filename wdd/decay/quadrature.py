@@ -1,4 +1,7 @@
-"""Sums over every step of a run, from a few thousand of its steps however long it is."""
+"""Sums over every step of a run, from a few thousand of its steps however long it is.
+
+s is the schedule's multiplier: the learning rate as a share of its peak.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -9,7 +12,7 @@ from typing import NamedTuple
 from wdd.decay.schedules import Schedule
 
 _BLOCKS = 2048
-_LARGEST_MOVE = 1 / 16  # of s within a block
+_LARGEST_MOVE = 1 / 16  # the most that s may change within a block
 # Where lr restarts very often, the run is cut into slices, and each is estimated from a few of its cycles.
 _SLICES, _CYCLES = 8, 6
 
@@ -60,7 +63,10 @@ def nodes(
 def _stretches(
     schedule: Schedule, steps_per_epoch: int | None, total_steps: int, steps: range
 ) -> Iterator[tuple[range, float]]:
-    """Parts of `steps` over which s moves one way only, each with the factor on its steps' weights."""
+    """Parts of `steps` over which s moves one way only, each with a factor for its steps' weights.
+
+    The factor is above 1 where a few cycles of restarts stand in for many.
+    """
 
     def around(step: int) -> range:
         stretch = schedule.stretch(step, steps_per_epoch, total_steps)

@@ -34,6 +34,6 @@ def _mean_move(units: float) -> float:
     """The mean of round(m·units)/m, for a mantissa m that is log-uniform from 1 to 2."""
     if units > 32:  # rounding up and rounding down cancel
         return units
-    # The k-th unit in the last place is lost by every m from (k − ½)/units up.
+    # round(m·units) reaches k for every m from (k − ½)/units up, so each k adds one integral of 1/m².
     lowest = (max(1, (k - 0.5) / units) for k in range(1, round(2 * units) + 1))
     return sum(1 / mantissa - 0.5 for mantissa in lowest) / math.log(2)

@@ -1,4 +1,8 @@
-"""The decay rules. One step is θ ← θ − d·θ − lr·u, and a rule says what d is."""
+"""The decay rules. One step is θ ← θ − d·θ − lr·u, and a rule says what d is.
+
+θ is the weights, u the optimizer's update, and d the share of each weight that decay removes. Rules are
+written in λ (`weight_decay`), α (the peak learning rate) and s (the schedule's multiplier, so lr = α·s).
+"""
 
 import inspect
 import math
@@ -17,8 +21,8 @@ class Step(NamedTuple):
         weight_decay: λ.
         peak_lr: α, the group's peak learning rate.
         lr: α·s, the learning rate of this step.
-        second_moment: mean(v̂), for a rule that sets `needs_second_moment`. On a GPU it is a tensor, so
-            keep to arithmetic operators.
+        second_moment: mean(v̂), the mean of Adam's second moment, for a rule that sets
+            `needs_second_moment`. On a GPU it is a tensor, so keep to arithmetic operators.
         index: The steps taken before this one.
         total_steps: The steps in the whole run, where known.
     """
@@ -74,7 +78,7 @@ class Rule(ABC):
         """d, the share of each weight that this step removes."""
 
     def effective(self, step: Step) -> float:
-        """Λ = d/lr, the L2 coefficient that gradient descent would need for the same step."""
+        """The effective decay factor Λ = d/lr: the L2 coefficient that gives gradient descent this step."""
         shrink = self.per_step(step)
         if step.lr == 0:
             return math.inf if shrink else math.nan
@@ -166,7 +170,6 @@ class PowerRule(Rule):
         )
 
     def per_step(self, step: Step) -> float:
-        """The paper's Eq. 1 has the powers 1 and 0, so d = λ·α. Its Eq. 2 has 1 and 1, so d = λ·lr."""
         return self._scaled(step, self.lr_power, self.schedule_power)
 
     def effective(self, step: Step) -> float:
@@ -229,7 +232,7 @@ TABLE = {
         paper="Eq. 1",
     ),
     "absolute": NamedRule(
-        PowerRule(0, 0),  # d = λ: `fixed`, with d typed directly
+        PowerRule(0, 0),  # d = λ: like `fixed`, but λ is not multiplied by the learning rate
         paper="Eq. 1",
         libraries=("TensorFlow Addons AdamW and SGDW", "optax adafactor"),
     ),

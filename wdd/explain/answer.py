@@ -35,7 +35,7 @@ class Answer:
         run: The setting that was asked about.
         groups: The forecast of each of the user's groups, or why it has none.
         new_steps_per_epoch: The steps in an epoch, or in a run that has none, at the sizes to move to.
-        sgd_momentum: μ if the optimizer is SGD.
+        sgd_momentum: The momentum μ, if the optimizer is SGD.
     """
 
     run: Forecast
@@ -49,7 +49,7 @@ class Answer:
 
     @cached_property
     def realised(self) -> dict[str, float | None]:
-        """The share of the decay that a stock optimizer applies to weights of each type."""
+        """The share of the decay that torch's own optimizers apply to weights of each type."""
         return {dtype: realised_share(self.run, epsilon) for dtype, epsilon in EPSILON.items()}
 
     @cached_property
@@ -139,8 +139,10 @@ class Answer:
 
     def _rounding(self) -> str:
         shares = {dtype: f"{part:.0%}" if part else "none" for dtype, part in self.realised.items()}
-        parts = ", ".join(f"{part} to {dtype} weights" for dtype, part in shares.items())
-        return f"stock optimizers apply {parts}; wdd's carry it"
+        return (
+            f"torch applies {shares['float32']} of the decay to float32 weights, "
+            f"{shares['bfloat16']} to bfloat16; wdd applies all"
+        )
 
     def _table(self) -> list[str]:
         rows = [("as rule", "λ", "match", "kept", "paper", "used by")]
@@ -179,14 +181,12 @@ def _facts(run: Forecast) -> dict[str, Any]:
 def _match(run: Forecast, rule: Rule) -> Match:
     if rule == run.rule:
         return Match(run, exact=True)
-    convert, moving = (
-        partial(convert_weight_decay, source=run.rule, target=rule, lr=run.lr),
-        run.decay_schedule,
-    )
+    convert = partial(convert_weight_decay, source=run.rule, target=rule, lr=run.lr)
+    moving = run.decay_schedule
     try:
         moving = replace(moving, final=moving.final and convert(moving.final))
         other = replace(run, rule=rule, weight_decay=convert(run.weight_decay), decay_schedule=moving)
-        _ = other.points  # which checks each d
+        _ = other.points  # working them out refuses any d ≥ 1
     except InputError:
         return Match(None, exact=False)
     theirs = (rule.per_step(other.step(point.step, point.lr)) for point in run.points)

@@ -26,13 +26,16 @@ the setting (a later flag wins; a size may be written as 300e9):
   --config FILE        a config of `fit`, or a run's config.yaml; repeat it to stack
   --decay RULE         {", ".join(RULES)},
                        or your own rule's import path (default: decoupled)
-  --lr N               the peak learning rate, α
-  --weight_decay N     λ
+  --lr N               the peak learning rate (α in the answer)
+  --weight_decay N     the strength of the decay (λ in the answer)
   --epochs N           the length of the run (default: {DEFAULT_EPOCHS})
   --batch_size N       with --train_size, gives the steps in an epoch
   --train_size N       training examples
-  --schedule.* VALUE   as in `fit` (default: a cosine by epoch), like --decay_schedule.*, --groups.*,
-                       --optimizer.cautious_decay and its other dotted flags"""
+  --schedule.* VALUE   the learning-rate schedule, as in `fit` (default: a cosine by epoch)
+  --decay_schedule.*, --groups.*, --optimizer.* and the other dotted flags of `fit` work too
+
+In the answer, d is the share of each weight that one step removes, λ′ is d at the peak lr,
+s is lr over its peak, and the effective factor is d / lr."""
 EXAMPLE = """wdd explain --decay fixed --lr 1e-3 --weight_decay 1e-2 --epochs 100 --steps_per_epoch 98
   wdd explain --lr 6e-4 --weight_decay 0.1 --steps 100000 --schedule.shape linear
   wdd explain --config adamw.yaml --new_batch_size 2048"""
@@ -67,7 +70,7 @@ def _parser() -> Parser:
     add_count("--new_batch_size", help="give the λ that keeps the timescale at this batch size")
     add_count("--new_train_size", help="the same for this many training examples")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--plot", metavar="FILE", help="draw the factor over the run, as .png, .pdf or .svg")
+    parser.add_argument("--plot", metavar="FILE", help="draw the effective factor, as .png, .pdf or .svg")
     return parser
 
 
@@ -103,7 +106,7 @@ def _draw(answer: Answer, path: Path) -> None:
     run = answer.run
     has_factor = any(point.effective for point in run.points)
     require(has_factor, "--plot has no factor to draw: it is 0, or depends on the gradients")
-    # Beside it, the paper's Eq. 1 and Eq. 2 at the same strength.
+    # Beside it, the two rules that the paper compares, at the same d at the peak.
     others = [answer.matches[name].run for name in ("fixed", "decoupled")]
     runs = [run, *(other for other in others if other and other.rule != run.rule)]
     figure = Figure(figsize=(6.4, 4), layout="constrained")

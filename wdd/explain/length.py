@@ -15,7 +15,7 @@ class Sizes:
     Attributes:
         steps_per_epoch: Where the user has counted them.
         has_epochs: False for a run that is counted in steps.
-        why_unknown: Why `examples` is None, if the config names its data.
+        why_unknown: Why `examples` is None, if the config names its data. It starts an error message.
     """
 
     config: RunConfig

@@ -18,6 +18,7 @@ _SHORT = {
     "--batch_size": "--data.batch_size",
     "--train_size": "--data.train_size",
 }
+# Whole numbers, which may be written as 300e9.
 _COUNTS = (
     *("trainer.max_epochs", "trainer.max_steps", "trainer.accumulate_grad_batches", "schedule.warmup_steps"),
     *("data.batch_size", "data.train_size", "data.val_size"),
@@ -26,6 +27,7 @@ _OF_OPTIMIZER = (
     *("decay", "lr", "weight_decay", "decoupled_weight_decay", "momentum", "optimizer"),
     *("cautious_decay", "decay_toward", "peak_lr", "total_steps"),
 )
+# The flags that can change the answer, and the prefixes under which every flag can.
 _READ = (
     *("task", "optimizer", "data.source", "trainer.limit_train_batches", *_COUNTS),
     *(f"optimizer.{name}" for name in _OF_OPTIMIZER),
@@ -53,7 +55,7 @@ def read_question(words: list[str], steps: int | None, steps_per_epoch: int | No
         for flag in layer.flags:
             _check_spelling(flag, layer)
     typed = [flag for layer in layers if not layer.origin for flag in layer.flags]
-    of_fit = any(layer.origin for layer in layers)
+    has_config = any(layer.origin for layer in layers)
     stacked = stack(layer.flags for layer in layers)
     flags = {flag: _as_count(flag, value) for flag, value in stacked.items() if _is_read(flag)}
     notes = {"ignored": ", ".join(f"--{flag}" for flag in typed if not _is_read(flag))}
@@ -63,14 +65,16 @@ def read_question(words: list[str], steps: int | None, steps_per_epoch: int | No
         flags |= {"trainer.max_steps": steps, "trainer.max_epochs": -1, "trainer.limit_train_batches": None}
     task = str(flags.get("task", "images"))
     if task not in TASKS:  # importing it would load torch, and its data flags may mean anything
-        flags = {flag: flags[flag] for flag in flags if flag != "task" and _is_ours(flag, typed)}
-    config = RunConfig.read(_with_optimizer(flags, of_fit))
+        flags = {flag: flags[flag] for flag in flags if flag != "task" and _has_known_meaning(flag, typed)}
+    config = RunConfig.read(_with_optimizer(flags, has_config))
 
     has_epochs = bool(steps_per_epoch) or not (steps or task == "text")
     require(not (has_epochs and task == "text"), "--steps_per_epoch: the text task has no epochs")
-    names_data = task in TASKS and (of_fit or "data.source" in flags)
+    names_data = task in TASKS and (has_config or "data.source" in flags)
     examples = training_images(config) if names_data and task == "images" else config.data.train_size
-    batch_size = config.data.batch_size if (of_fit and task in TASKS) or "data.batch_size" in flags else None
+    batch_size = (
+        config.data.batch_size if (has_config and task in TASKS) or "data.batch_size" in flags else None
+    )
     why_unknown = ""
     if task not in TASKS:
         why_unknown = f"only a run can find out how many batches {task} has: "
@@ -83,11 +87,11 @@ def read_question(words: list[str], steps: int | None, steps_per_epoch: int | No
     )
 
 
-def _with_optimizer(flags: Flags, of_fit: bool) -> Flags:
-    """Without a named optimizer, wdd's stands in, but its lr and λ are not assumed."""
+def _with_optimizer(flags: Flags, has_config: bool) -> Flags:
+    """Where no optimizer is named, take `wdd.Adam`. The user must then give its lr and λ."""
     if not flags.get("optimizer"):
         missing = [f"--{name}" for name in ("lr", "weight_decay") if f"optimizer.{name}" not in flags]
-        require(not missing, f"give {' and '.join(missing)}{'' if of_fit else ', or a --config'}")
+        require(not missing, f"give {' and '.join(missing)}{'' if has_config else ', or a --config'}")
         return flags | {"optimizer": "wdd.Adam"}
     if "optimizer.optimizer" in flags and "optimizer.lr" in flags:  # wdd.Decayed's lr is the inner one's
         return flags | {"optimizer.optimizer.lr": flags["optimizer.lr"]}
@@ -108,13 +112,13 @@ def _is_read(flag: str) -> bool:
     return flag in _READ or flag.startswith(_READ_WHOLE)
 
 
-def _is_ours(flag: str, typed: list[str]) -> bool:
-    """Of a user's task's data flags, only sizes from the command line are taken to mean what wdd's do."""
+def _has_known_meaning(flag: str, typed: list[str]) -> bool:
+    """A user's own task defines its `data` flags, so of those only sizes on the command line are read."""
     return not flag.startswith("data.") or (flag in typed and flag in _COUNTS)
 
 
 def _check_spelling(flag: str, layer: Layer) -> None:
-    """Listing every flag of `fit` takes torch, but a near miss of one that counts here must not pass."""
+    """Refuse a misspelling of a flag that is read here. Checking all of `fit`'s would need torch."""
     if _is_read(flag):
         return
     origin = layer.origin and f"{layer.origin}: "
