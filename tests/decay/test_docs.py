@@ -20,7 +20,7 @@ def test_the_transcript_is_what_explain_prints(capsys):
 
 
 def test_the_python_sessions():
-    assert doctest.testfile(str(RULES_PAGE), module_relative=False, encoding="utf-8") == (0, 8)
+    assert doctest.testfile(str(RULES_PAGE), module_relative=False, encoding="utf-8") == (0, 14)
 
 
 def test_the_example_rule_runs_as_printed(capsys, tmp_path, monkeypatch):
