@@ -16,7 +16,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from wdd.cli import main
 from wdd.config.arguments import read_layers
+from wdd.sweep import worker
+from wdd.sweep.supervisor import Supervisor
 from wdd.training.launch import read_launch
+from wdd.training.stopping import StopRequest
+from wdd.training.task import DataCache
 
 REPOSITORY = Path(__file__).parents[1]
 TINY = ["--config", "demo.yaml", "--config", str(REPOSITORY / "tests" / "tiny.yaml")]
@@ -61,6 +65,16 @@ def fit(folder, *arguments):
     """Train the tiny network in `folder`, in this process."""
     assert wdd("fit", *TINY, "--run_dir", folder, *arguments) == 0
     return Path(folder)
+
+
+def sweep_in_this_process(monkeypatch):
+    """From now on a sweep starts no workers, each of which takes seconds to import torch."""
+
+    def run_here(supervisor, environments):
+        for run in supervisor._queue:
+            worker._attempt(run, StopRequest(), DataCache(1))
+
+    monkeypatch.setattr(Supervisor, "run", run_here)
 
 
 def launch(*command, **options):

@@ -18,6 +18,7 @@ from tests.running import (
     launch,
     metrics,
     result,
+    sweep_in_this_process,
     wait_for,
     wdd,
 )
@@ -69,12 +70,9 @@ def test_each_shipped_study_plans(study, runs):
 
 
 def test_the_papers_grids_are_powers_of_two():
-    values = {flag: set() for flag in ("optimizer.lr", "optimizer.weight_decay")}
-    for _, settings in planned("lr_wd.yaml", "--data.source", "digits"):
-        for flag, seen in values.items():
-            seen.add(settings[flag])
-    assert sorted(values["optimizer.lr"]) == [0.1 * 2.0**power for power in range(-10, 1)]
-    assert sorted(values["optimizer.weight_decay"]) == [1e-3 * 2.0**power for power in range(-10, 1)]
+    adam, adamw = (arm.axes for arm in read_study("lr_wd.yaml", []).arms)
+    for flag, largest in {"optimizer.lr": 0.1, "optimizer.weight_decay": 1e-3}.items():
+        assert adam[flag] == adamw[flag] == [largest * 2.0**power for power in range(-10, 1)]
 
 
 def test_the_planner_gives_each_run_the_settings_that_fit_would():
@@ -201,7 +199,7 @@ def test_a_flag_replaces_only_its_own_axis():
     assert list(read_study("study.yaml", flags).arms[0].axes) == ["model.network_args.width2"]
 
 
-def test_a_swept_run_is_the_same_fit_alone_and_is_reused(capsys):
+def test_a_swept_run_is_the_same_fit_alone_and_is_reused(capsys, monkeypatch):
     write_study(grid={"optimizer.lr": [1e-2, 1e38], "optimizer.weight_decay": 0}, seeds=[1])
     assert wdd("sweep", "study.yaml", "--trainer.enable_checkpointing", "true") == 0
     first = ended()
@@ -214,6 +212,7 @@ def test_a_swept_run_is_the_same_fit_alone_and_is_reused(capsys):
     assert wdd("sweep", "study.yaml", "--dry_run") == 0
     heading, *pending = capsys.readouterr().out.splitlines()
     assert ("8 runs, 6 to do" in heading, len(pending), ended()) == (True, 6, first)
+    sweep_in_this_process(monkeypatch)
     assert wdd("sweep", "study.yaml") == 0
     assert ended().keys() == {*first, *pending}
     assert ended().items() >= first.items()
@@ -221,7 +220,8 @@ def test_a_swept_run_is_the_same_fit_alone_and_is_reused(capsys):
     assert len(package.load_runs(SWEEP).summary) == 8
 
 
-def test_a_study_keeps_its_first_precision(capsys):
+def test_a_study_keeps_its_first_precision(capsys, monkeypatch):
+    sweep_in_this_process(monkeypatch)
     write_study()
     assert wdd("sweep", "study.yaml", "--trainer.precision", "64-true") == 0
     assert wdd("sweep", "study.yaml", "--dry_run") == 0
@@ -287,14 +287,17 @@ def test_crashes_stop_no_other_run_and_are_named(capsys, monkeypatch):
     assert ("fault=kill" in killed, "-9" in killed) == (True, True)
     assert len(ended()) == 1
     Path("fault").unlink()
+    sweep_in_this_process(monkeypatch)
     assert wdd("sweep", "study.yaml") == 0
     assert len(ended()) == 3
 
 
-def test_killed_then_run_twice_at_once_it_gives_an_unbroken_sweeps_results():
+def test_killed_then_run_twice_at_once_it_gives_an_unbroken_sweeps_results(monkeypatch):
     stalling = {"model.network": "tests.networks.Stalling", "trainer.max_epochs": 40}
     write_study(set=stalling, grid={"model.network_args.seconds": [0, 0.3]}, seeds=[0, 1, 2])
-    assert wdd("sweep", "study.yaml", "--trainer.default_root_dir", "unbroken") == 0
+    with monkeypatch.context() as patched:
+        sweep_in_this_process(patched)
+        assert wdd("sweep", "study.yaml", "--trainer.default_root_dir", "unbroken") == 0
     Path("stall").touch()
     process = launch("wdd", "sweep", "study.yaml", "--checkpoint_seconds", 0.01)
     wait_for(lambda: list(SWEEP.glob("*seconds=0.3*/checkpoints/last.ckpt")))

@@ -22,14 +22,12 @@ from tests.running import (
     forget_local_modules,
     metrics,
     result,
+    sweep_in_this_process,
     wdd,
 )
 from wdd.config.trainer import TrainerConfig
 from wdd.runs.code import code_of
-from wdd.sweep import worker
-from wdd.sweep.supervisor import Supervisor
-from wdd.training.stopping import StopRequest
-from wdd.training.task import DataCache, build_task, load_data, ranks_that_matter
+from wdd.training.task import build_task, load_data, ranks_that_matter
 
 pytestmark = pytest.mark.usefixtures("workplace")
 NET = """
@@ -64,11 +62,7 @@ def own_network(workplace):
 
 @pytest.fixture
 def study(monkeypatch):
-    """Writes a study of some rules, whose runs are done in this process to spare starting workers."""
-
-    def run_here(self, environments):
-        for run in self._queue:
-            worker._attempt(run, StopRequest(), DataCache(1))
+    """Writes a study of some rules."""
 
     def write_study(*rules):
         config = ["demo.yaml", str(REPOSITORY / "tests" / "tiny.yaml")]
@@ -76,7 +70,7 @@ def study(monkeypatch):
         content = {"configs": arms, "set": {"model.network": "net.net"}, "seeds": [0, 1]}
         Path("study.yaml").write_text(yaml.safe_dump(content))
 
-    monkeypatch.setattr(Supervisor, "run", run_here)
+    sweep_in_this_process(monkeypatch)
     return write_study
 
 

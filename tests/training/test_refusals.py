@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.running import TINY, config_of, fit, flags_of, wdd
+from tests.running import REPOSITORY, TINY, checkpoint, config_of, fit, flags_of, wdd
 from wdd.training.optimizers import build_optimizer
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -236,7 +236,7 @@ class Payload:
         return Path.touch, (Path("ran"),)
 
 
-@pytest.mark.parametrize("command", ["fit", "test"])
+@pytest.mark.parametrize("stored_format", [1, 2])
 @pytest.mark.parametrize(
     "flags",
     [
@@ -255,13 +255,20 @@ class Payload:
         {"config": "stranger.yaml"},
     ],
 )
-def test_a_strangers_checkpoint_runs_no_code(workplace, monkeypatch, capsys, command, flags):
-    monkeypatch.syspath_prepend(workplace)
+def test_a_strangers_checkpoint_runs_no_code(capsys, stored_format, flags):
     Path("stranger.py").write_text("open('ran', 'w').close()\n")
     Path("stranger.yaml").write_text("model: {network: stranger.Net}\nnetwork: stranger.Net\n")
-    state = {"format": 1, "flags": {"optimizer": "wdd.Adam", "data.source": "digits"} | flags, "classes": []}
-    torch.save({"wdd": state}, "gift.ckpt")
-    assert "gift.ckpt" in refusal(capsys, command, "--ckpt_path", "gift.ckpt")
+    stored = checkpoint(REPOSITORY / "tests" / "runs" / "format_1" / "stopped")
+    stored["wdd"]["format"] = stored_format  # format 1 is read once more, as it is upgraded
+    stored["wdd"]["flags"] = {"optimizer": "wdd.Adam", "data.source": "digits"}
+    torch.save(stored, "honest.ckpt")
+    assert config_of("--ckpt_path", "honest.ckpt").data.source == "digits"
+
+    stored["wdd"]["flags"] |= flags
+    torch.save(stored, "gift.ckpt")
+    assert "gift.ckpt" in refusal(capsys, "fit", "--ckpt_path", "gift.ckpt")
+    # `test` leaves out the settings that it does not need, so it may accept the file.
+    wdd("test", "--ckpt_path", "gift.ckpt", "--print_config")
     assert not Path("ran").exists()
 
 
