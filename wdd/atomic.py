@@ -9,9 +9,9 @@ from typing import BinaryIO
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yield a sibling file that takes the place of `path` once the block has ended well.
+    """Yield a file beside `path`, which takes its place if the block ends without an error.
 
-    The caller holds a lock on `path`. The sibling's name is fixed, so that kills leave at most one behind.
+    The caller holds a lock on `path`. The other file's name is fixed, so that kills leave at most one behind.
     """
     partial = _sibling(path)
     try:

@@ -10,10 +10,10 @@ from wdd.errors import InputError
 
 COMMANDS = {
     "fit": ("wdd.training.command:fit", "Train a network, and log what weight decay does to it"),
-    "test": ("wdd.training.command:test", "Score a checkpoint on the test images"),
+    "test": ("wdd.training.command:test", "Score a checkpoint on the test data"),
     "explain": ("wdd.explain:main", "Say what a decay setting will do, with no training"),
-    "theorem": ("wdd.theorem:main", "Show Theorem 1 on a small problem"),
-    "sweep": ("wdd.sweep.command:main", "Run or resume a study, here or on Slurm"),
+    "theorem": ("wdd.theorem:main", "Show the paper's Theorem 1 on a small problem"),
+    "sweep": ("wdd.sweep.command:main", "Run or resume a grid of settings and seeds, here or on Slurm"),
     "report": ("wdd.report.command:main", "Turn runs into figures, tables and one HTML page"),
 }
 
@@ -51,7 +51,7 @@ def main(argv: list[str] | None = None) -> int:
         return getattr(import_module(module), function)(arguments)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + 13
+        return 128 + 13  # as if SIGPIPE had ended it
     except (InputError, OSError) as error:
         print(f"wdd {command}: error: {error}", file=sys.stderr)
         return 2

@@ -26,17 +26,19 @@ PLAIN = [
     "--trainer.precision",
     "64-true",
 ]
-TORCHRUN = [
-    "torchrun",
-    "--nproc_per_node",
-    2,
-    "--master_addr",
-    "127.0.0.1",
-    "--master_port",
-    29617,
-    "-m",
-    "wdd",
-]
+TORCHRUN = ["torchrun", "--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", 29617]
+# The wdd command, which at its very end counts gloo's threads. One that is left can abort the exit.
+COUNTING_THREADS = """
+import atexit, pathlib, sys
+
+def count():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    sys.stdout.write(f"threads: {sum('gloo' in name for name in names)}\\n")
+
+atexit.register(count)  # so it runs after wdd's own
+from wdd.cli import main
+sys.exit(main())
+"""
 
 
 # A last batch of 23 does not divide between two ranks, and one of 3 would leave a rank one image.
@@ -44,10 +46,11 @@ TORCHRUN = [
     ("program", "arguments", "images"),
     [
         (["python", "-m", "wdd"], ["--config", "ddp.yaml"], 151),
-        (TORCHRUN, [], 131),
+        ([*TORCHRUN, "counting.py"], [], 131),
     ],
 )
-def test_two_ranks_give_one_ranks_run(program, arguments, images):
+def test_two_ranks_give_one_ranks_run_and_end_cleanly(program, arguments, images):
+    Path("counting.py").write_text(COUNTING_THREADS)
     one = fit("one", *PLAIN, "--data.train_size", images)
     out, _ = finish(launch(*program, "fit", *TINY, *PLAIN, "--data.train_size", images, *arguments))
     (two,) = Path("lightning_logs/demo").iterdir()
@@ -57,6 +60,7 @@ def test_two_ranks_give_one_ranks_run(program, arguments, images):
     assert metrics(two) == [pytest.approx(row, rel=1e-5) for row in metrics(one)]
     assert (result(two)["device"], result(two)["identity"]) == ("CPU × 2", result(one)["identity"])
     assert out.count("tensorboard --logdir") == len(list(two.glob("events.*"))) == 1
+    assert out.count("threads: 0\n") == (2 if "counting.py" in program else 0), out
 
 
 def test_one_checkpoint_has_one_test_error_on_any_number_of_ranks():
@@ -94,20 +98,4 @@ def test_three_ranks_resume_exactly(capsys):
     assert_same_run("run", "unbroken")
     # Its batch norm saw thirds of each batch, so it is another run than the same config on one rank.
     assert wdd(*command[1:-2], "--run_dir", "run") == 2
-    assert "on 1 ranks, but was on 3" in capsys.readouterr().err
-
-
-def test_no_gloo_thread_is_left_to_abort_the_exit():
-    Path("watch.py").write_text("""
-import atexit, pathlib, sys
-
-def count():
-    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
-    sys.stdout.write(f"threads: {sum('gloo' in name for name in names)}\\n")
-
-atexit.register(count)  # so it runs after wdd's own
-from wdd.cli import main
-sys.exit(main())
-""")
-    out, _ = finish(launch(*TORCHRUN[:-3], 29618, "watch.py", "fit", *TINY))
-    assert out.count("threads: 0\n") == 2, out
+    assert "processes is 1, but was 3" in capsys.readouterr().err

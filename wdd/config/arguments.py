@@ -13,7 +13,7 @@ from wdd.config.flags import Flags, flatten, stack
 from wdd.config.run import SECTIONS
 from wdd.errors import InputError, require
 
-# These are paths and names, whatever they look like.
+# Paths and names, which stay text even if they look like numbers.
 TEXT_FLAGS = (
     "name",
     "ckpt_path",
@@ -29,7 +29,12 @@ _MAY_BE_EMPTY = (*SECTIONS, "lr_scheduler", "weights_only", "name")
 
 @dataclass(frozen=True)
 class Layer:
-    """The flags of one config file, named by `origin`, or one flag of the command line."""
+    """The flags of one config file, or one flag of the command line. Later layers win over earlier ones.
+
+    Attributes:
+        origin: The file, for messages. It is empty for a flag.
+        name: The file's name without its suffix, which is a run's default name.
+    """
 
     flags: Flags
     origin: str = ""
@@ -116,7 +121,7 @@ def stack_layers(layers: Sequence[Layer]) -> Flags:
 
 
 def _require_usable(flag: str, value: Any) -> None:
-    """What no setting can take, alone or inside a list."""
+    """Refuse the values that no setting can take, also inside a list or a mapping."""
     if isinstance(value, list | tuple | dict):
         for element in value.values() if isinstance(value, dict) else value:
             _require_usable(flag, element)

@@ -31,12 +31,12 @@ class Entry(NamedTuple):
 
 
 def setting(default: Any, *, identity: bool = True, least: float | None = None, refused: str = "") -> Any:
-    """A field.
+    """A dataclass field, with what reading and recording it need to know.
 
     Args:
         identity: Whether it can change the weights that a run ends with.
         least: Its lowest value.
-        refused: Why it must stay at its default.
+        refused: If not empty, any value but the default is refused, for this reason.
     """
     return field(default=default, metadata={"identity": identity, "least": least, "refused": refused})
 
@@ -69,7 +69,7 @@ def read_fields(cls: type, given: dict[str, Any], prefix: str = "") -> dict[str,
 
 
 def require_value(flag: str, value: Any, default: Any) -> None:
-    """`weight_decay:` with nothing after it is a slip, not a wish for None."""
+    """Refuse an empty value, such as a bare `weight_decay:`, unless the setting can be None."""
     if value is None and default not in (None, MISSING):
         raise InputError(f"--{flag} is empty: give it a value, or leave it out for {default}")
 

@@ -46,6 +46,7 @@ class _Loader(yaml.SafeLoader):
 def _decimal_comma(node: yaml.SequenceNode) -> str | None:
     """A pair of elements that looks like one number, as in [0,01] or [0,1, 0,5]. [1,2,3] is a list."""
     pairs = list(pairwise(node.value))
+    # Two elements "touch" if only a comma lies between them, with no space.
     touching = [right.start_mark.index == left.end_mark.index + 1 for left, right in pairs]
     spaces_elsewhere = not all(touching) and not any(map(all, pairwise(touching)))
     only_pairs = len(node.value) % 2 == 0 and all(touching[::2])

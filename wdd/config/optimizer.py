@@ -19,7 +19,7 @@ class Defaults(NamedTuple):
     weight_decay: float
 
 
-# Finding these out takes torch, so they are listed, and a test holds each row to its optimizer.
+# Listed here so that a config can be read without torch. A test checks each row against its optimizer.
 DEFAULTS = {
     "wdd.Adam": Defaults("decoupled", 1e-3, 0.0),
     "wdd.SGD": Defaults("l2", 1e-3, 0.0),
@@ -147,7 +147,7 @@ class OptimizerConfig(ClassConfig):
 
 
 def _names_class(decay: Any) -> bool:
-    """In a third-party optimizer `decay` may well be a number."""
+    """Whether `decay` is the import path of a rule. In a third-party optimizer it may be a number."""
     package, dot, _ = str(decay).partition(".")
     return decay == "PowerRule" or (bool(dot) and package.isidentifier())
 

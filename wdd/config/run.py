@@ -133,12 +133,11 @@ class RunConfig:
             _require_known_section(flag, flags[flag])
         single = {flag: flags[flag] for flag in _SINGLE if flag in flags}
         seed = single.get("seed_everything", 0)
-        single["seed_everything"] = checked_seed(
-            0 if seed is True else seed
-        )  # LightningCLI's default is true
+        # A config that LightningCLI printed has its default, true.
+        single["seed_everything"] = checked_seed(0 if seed is True else seed)
         values = read_fields(cls, single)
-        shipped = {task.module: name for name, task in TASKS.items()}
-        task = values["task"] = shipped.get(given := values.get("task", cls.task), given)
+        short_names = {task.module: name for name, task in TASKS.items()}
+        task = values["task"] = short_names.get(given := values.get("task", cls.task), given)
         model = read_fields(ModelConfig, nested(flags, "model"), "model.")
         model["network_args"] = model.get("network_args") or {}
         if task in TASKS and not model.get("network"):
@@ -164,7 +163,7 @@ class RunConfig:
 
     @property
     def named_code(self) -> list[str]:
-        """The import paths of everything that takes part in the mathematics."""
+        """The import paths of every class and function that can change the trained weights."""
         parts = [entry["class_path"] for entries in self.trainer.acting_parts.values() for entry in entries]
         optimizers = [path for optimizer in self.optimizers for path in optimizer.paths()]
         task = [] if self.task in TASKS else [self.task]
@@ -184,8 +183,8 @@ class RunConfig:
             yield from entries_of(group, f"groups.{name}.", only=("match", "lr_scale", "weight_decay"))
             yield from group.optimizer.entries() if group.optimizer else ()
         for entry in entries_of(self.model, "model."):
-            is_shipped = entry.flag == "model.network" and self.task in TASKS
-            yield entry._replace(default=TASKS[self.task].network) if is_shipped else entry
+            task_has_default = entry.flag == "model.network" and self.task in TASKS
+            yield entry._replace(default=TASKS[self.task].network) if task_has_default else entry
         yield from entries_of(self.data, "data.")
         yield from self.trainer.entries()
 
@@ -219,6 +218,7 @@ class RunConfig:
 _SINGLE = ("seed_everything", "name", "task", "checkpoint_seconds")
 SECTIONS = tuple(spec.name for spec in fields(RunConfig) if spec.name not in _SINGLE)
 _ALWAYS_KEPT = ("data.mean", "data.std")  # left out, they would follow a pretrained network
+# Keys that a config of another LightningCLI has, and what to use in wdd.
 _ELSEWHERE = {
     "lr_scheduler": "wdd sets the learning rate itself: use --schedule.shape, --schedule.warmup_epochs and "
     "the other --schedule flags",

@@ -14,6 +14,7 @@ DEFAULT_EPOCHS = 100
 # These name classes, whose arguments LightningCLI checks.
 PARTS = ("callbacks", "logger", "plugins", "profiler", "strategy")
 _EVALUATIONS_BY_DEFAULT = 10
+# How the names end of the callbacks and plugins that cannot change a run's weights.
 _OBSERVERS = ("Monitor", "ProgressBar", "ModelSummary", "ModelCheckpoint")
 _PLUMBING = ("Environment", "CheckpointIO")
 
@@ -32,7 +33,7 @@ class Length(NamedTuple):
 
     @property
     def schedule_epoch(self) -> int | None:
-        """The steps in an epoch as a schedule counts them: how often a run is scored must not shape it."""
+        """None where the data has no epochs, so that how often a run is scored cannot change its schedule."""
         return None if self.counts_steps else self.steps_per_epoch
 
 
@@ -52,7 +53,7 @@ class TrainerConfig:
     gradient_clip_algorithm: str | None = None
     sync_batchnorm: bool = False
 
-    # These count only together with something that acts on the run: see `entries`.
+    # Part of the identity only if a class among them can change the run: see `acting_parts` and `entries`.
     callbacks: Any = setting(None, identity=False)
     plugins: Any = setting(None, identity=False)
     strategy: Any = setting("auto", identity=False)
@@ -193,7 +194,7 @@ def _classes(part: Any) -> list[dict[str, Any]]:
 
 
 def _other_than(harmless: tuple[str, ...], part: Any) -> list[dict[str, Any]]:
-    """Only wdd's and Lightning's own classes are known to be what their names say."""
+    """The classes in `part`, less those of wdd's and Lightning's own whose names end in `harmless`."""
     return [
         entry
         for entry in _classes(part)

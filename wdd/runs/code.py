@@ -27,7 +27,7 @@ Code = dict[str, str]
 
 _FOUNDATIONS = {"wdd", "torch", "torchvision", "torchmetrics", "lightning", "numpy", *sys.stdlib_module_names}
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages", Path(sysconfig.get_path("purelib")).name}
-# Python keeps running a module as it was when imported, so its first reading stands until it is reloaded.
+# Python runs a module as it was when imported, so a module's digest is kept until it is reloaded.
 _READ_WHEN_LOADED: dict[str, tuple[ModuleSpec, str, list[str]]] = {}
 
 

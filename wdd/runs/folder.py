@@ -62,8 +62,8 @@ class Result:
     def as_identity(self) -> Identity:
         return Identity(self.settings, self.data_fingerprint, self.code, self.harmless_edits)
 
-    def under(self, identity: Identity) -> "Result":
-        """This result, as one of the code in `identity`: the user has declared the edits harmless."""
+    def with_code_of(self, identity: Identity) -> "Result":
+        """This result, as if from the code in `identity`, whose edits the user has declared harmless."""
         return dataclasses.replace(
             self,
             identity=with_code(self.identity, identity.code),
@@ -141,9 +141,12 @@ class RunFolder:
     def write_result(self, result: Result) -> None:
         _write(self.path / RESULT_FILE, json.dumps(dataclasses.asdict(result), indent=2))
 
-    def put_events_in_the_past(self) -> None:
-        """TensorBoard orders event files by the second in their names, which a quick resume repeats and
-        another node's clock may turn back."""
+    def backdate_event_files(self) -> None:
+        """Rename the event files if need be, so that TensorBoard reads them before the next one.
+
+        It orders them by the time in their names. A quick resume can start within the same second, and
+        another node's clock can be behind.
+        """
         files = sorted(self.path.glob("events.out.tfevents.*"))
         if files and files[-1].name >= f"events.out.tfevents.{int(time.time())}":
             for number, file in enumerate(files):

@@ -1,4 +1,4 @@
-"""What makes a run the run it is: its data, the settings that change the mathematics, and the user's code."""
+"""A run's identity: all that decides its weights, which is its data, most settings, and the user's code."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ class Identity:
 
     Attributes:
         code: None for a run of format 1, which has no record of its code.
-        harmless_edits: The changes to `code` that the user has declared to leave the mathematics alone.
+        harmless_edits: The changes to `code` that the user has declared to change no result.
     """
 
     settings: Flags
@@ -29,8 +29,8 @@ class Identity:
     @classmethod
     def of(cls, config: RunConfig, data_fingerprint: str, ranks: int = 1) -> Self:
         """Call it once the config's classes are imported. `ranks` is above 1 where their number matters."""
-        is_shipped = str(config.model.network).startswith(("wdd.", "torchvision."))  # these open no files
-        code = code_of(config.named_code) | files_in({} if is_shipped else config.model.network_args)
+        opens_no_files = str(config.model.network).startswith(("wdd.", "torchvision."))
+        code = code_of(config.named_code) | files_in({} if opens_no_files else config.model.network_args)
         return cls(config.settings | ({"ranks": ranks} if ranks > 1 else {}), data_fingerprint, code)
 
     def settings_digest(self, defaults: Flags) -> str:
@@ -59,7 +59,7 @@ class Identity:
                 lines.append("wdd 0.1.0 held its learning rate constant, as --schedule.shape constant does")
             elif flag == "ranks":
                 lines.append(
-                    f"it is on {now} ranks, but was on {before}, which changes this network's training"
+                    f"the number of processes is {now}, but was {before}, which changes the training"
                 )
             else:
                 lines.append(f"--{flag} is {now}, but was {before}")

@@ -14,7 +14,7 @@ On Slurm:
   --slurm.jobs N        submit an array of N jobs that share the runs
   --slurm.OPTION VALUE  any option of sbatch: partition, gpus, time, account, qos, mem...
   --slurm.setup LINE    a shell line that each job runs first; give it once for each line"""
-# The last two take no value either, and are here for the parser to refuse by name.
+# The words for the parser below. It refuses the last two by name; `_split` would give them a value.
 _OWN = ("--help", "--dry_run", "--workers", "--run_again", "--harmless_edit", "--dry-run", "--print_config")
 
 
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
         action="append",
         default=[],
         metavar="FILE",
-        help="keep them: this edit changes no result",
+        help="keep the earlier runs, since your edit to FILE changes no result",
     )
     own, slurm_flags, fit_flags = _split(argv)
     options = parser.parse_args(own)

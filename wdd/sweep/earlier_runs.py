@@ -1,4 +1,4 @@
-"""Matching the runs that a sweep's folder already holds to today's code and mathematics."""
+"""Finding the runs in a sweep's folder that other code than today's has trained, and moving them aside."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -71,7 +71,7 @@ def _format_1_digest(planned: Planned) -> str:
 
 
 def earlier_runs(plan: list[Planned], sweep_dir: Path, harmless: Collection[str]) -> list[Earlier]:
-    """Also runs outside the plan, since a report of the folder would meet those too."""
+    """The stored runs that today's code did not train. Those outside the plan count: a report reads them."""
     found = []
     by_name = {planned.run.path.name: planned for planned in plan}
     today = {name: digest for planned in plan for name, digest in (planned.identity.code or {}).items()}
@@ -117,13 +117,12 @@ def bring_up_to_date(runs: list[Earlier], sweep_dir: Path) -> None:
             with run.folder.lock():
                 if run.is_outdated:
                     _aside(sweep_dir).mkdir(exist_ok=True)
-                    write_plan(
-                        _aside(sweep_dir), str(read_plan(sweep_dir)[0]), []
-                    )  # so a report sees a study
+                    # With an empty plan in it, a report takes the folder for a study of its own.
+                    write_plan(_aside(sweep_dir), str(read_plan(sweep_dir)[0]), [])
                     places = (_aside(sweep_dir) / f"{run.folder.path.name},{number}" for number in count())
                     run.folder.path.rename(next(place for place in places if not place.exists()))
                 elif run.folder.has_ended:
-                    run.folder.write_result(run.folder.read_result().under(run.now))
+                    run.folder.write_result(run.folder.read_result().with_code_of(run.now))
         except Timeout:
             raise InputError(
                 f"another process is training in {run.folder.path}, with the earlier code"

@@ -37,7 +37,7 @@ def launch(
     run_again: bool,
     harmless_edits: tuple[str, ...],
 ) -> int:
-    """Returns the exit status."""
+    """Plan the study, do or submit its pending runs, and return the command's exit status."""
     cluster = slurm.SlurmOptions.parse(slurm_flags) if slurm_flags else None
     if cluster and not dry_run:
         cluster.check()

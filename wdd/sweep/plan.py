@@ -35,7 +35,7 @@ _NOT_IN_A_SWEEP = {
 
 
 class Planned(NamedTuple):
-    """A run, with what its stored self must agree with.
+    """A run to do, with the identity that any stored run in its folder must have.
 
     Attributes:
         memory: The bytes that it takes to train on this machine's CPU, beside its data. 0 for any other run.

@@ -23,8 +23,8 @@ FOLDER = "slurm"
 _TIME_LIMIT_WARNING = 128 + getattr(signal, "SIGUSR2", 0)
 _SECONDS_BETWEEN_LOOKS = 2
 _LOOKS_BETWEEN_QUERIES = 5
-_WANTS_MORE_TIME = 75
-# The srun of Slurm 22.05 to 23.02 does not inherit sbatch's --cpus-per-run, and may bind a job to one CPU.
+_WANTS_MORE_TIME = 75  # the exit status with which a job asks to be requeued
+# The srun of Slurm 22.05 to 23.02 does not inherit sbatch's --cpus-per-task, and may bind a job to one CPU.
 _PASS_ON_CPUS = "[[ -z $SLURM_CPUS_PER_TASK ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK"
 # Slurm forgets a pre-empted job that ends within its grace time. The shell asks for the requeue, since the
 # signal can come before Python is ready for it. A job that is not RUNNING is cancelled or requeued already.
@@ -107,7 +107,7 @@ def _job(runs: Sequence[SweptRun], workers: int | None) -> None:
     with stop.listening():
         supervisor.run(worker_environments(workers, torch.cuda.device_count(), torch.get_num_threads()))
     if stop.exit_status == _TIME_LIMIT_WARNING:
-        # A job that kept nothing of its time would be requeued for ever.
+        # A job that saves nothing before its time limit would be requeued for ever.
         stuck = "Not requeued: the time limit came before any result or checkpoint. Raise --slurm.time."
         sys.exit(_WANTS_MORE_TIME if supervisor.has_progressed else stuck)
 

@@ -65,11 +65,11 @@ class Supervisor:
     """Works through `runs`. Locks on the run folders keep any number of supervisors out of each other's way.
 
     Args:
-        on_settled: Called once for each run that ends or crashes, here or elsewhere.
+        on_settled: Called once for each run that ends or crashes, under this supervisor or another.
         patient: Wait for runs that another process holds, and take them over if it dies.
 
     Attributes:
-        has_progressed: Whether a worker here has settled a run, or left a checkpoint.
+        has_progressed: Whether a run of these workers has ended, crashed or left a checkpoint.
     """
 
     def __init__(
@@ -104,7 +104,7 @@ class Supervisor:
         for worker in self._workers.values():
             if worker.is_idle and (run := self._next_free()):
                 worker.run, worker.is_idle = run, False
-                with suppress(ConnectionError):  # its death is heard next
+                with suppress(ConnectionError):  # the worker has died, which `_hear` finds next
                     worker.connection.send(run)
         is_busy = any(not worker.is_idle for worker in self._workers.values())
         return is_busy or (self._patient and bool(self._elsewhere))

@@ -9,7 +9,7 @@ from wdd.runs.folder import RunFolder
 
 
 class SweptRun(NamedTuple):
-    """`flags` and `code` are one object for all seeds, so that a large plan stays small.
+    """A run's folder and settings. All seeds share one `flags` and one `code`, to keep a large plan small.
 
     Attributes:
         digest: Of its settings and data. Its folder's name ends with this.

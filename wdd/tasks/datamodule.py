@@ -14,7 +14,7 @@ class DataModule(LightningDataModule):
 
     Args:
         seed: Of the order and the augmentation. By default that of `lightning.seed_everything`, or 0.
-        stretch: For data that has no epochs: the batches that Lightning is to treat as one.
+        stretch: For data that has no epochs: how many batches Lightning is to treat as an epoch.
 
     Attributes:
         batches_to_skip: Where the next epoch starts. A resume sets it.

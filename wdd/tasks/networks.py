@@ -19,7 +19,7 @@ def build_network(
     Args:
         factory: A module class or a function that returns a module, or its import path.
         arguments: The user's.
-        offered: What the data settles, such as `num_classes`. Each goes only to a factory that takes it.
+        offered: Those that follow from the data, such as `num_classes`. Given only if `factory` takes them.
     """
     name = factory if isinstance(factory, str) else factory.__qualname__
     try:

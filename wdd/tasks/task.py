@@ -90,7 +90,7 @@ class Task(LightningModule):
 
     @classmethod
     def network_inputs(cls, data: Data, settings: Any) -> dict[str, Any]:
-        """The arguments of a network that the data settles."""
+        """The arguments of a network that follow from the data, such as its number of classes."""
         return {}
 
     def check_outputs(self, inputs: Tensor, targets: Tensor, data: Data) -> None:
@@ -102,7 +102,11 @@ class Task(LightningModule):
         self.step(inputs, targets)
 
     def prepare(self, inputs: Tensor, may_move_weights: bool = False) -> None:
-        """Make the network quick on inputs like these, once, before training."""
+        """Make the network quick on inputs like these, once, before training.
+
+        Args:
+            may_move_weights: The optimizer takes weights in any memory layout, such as channels-last.
+        """
         self._is_prepared = True
 
     # The one training step. Eager, compiled, captured and DDP runs all wrap it.
@@ -112,6 +116,7 @@ class Task(LightningModule):
         return self.step_with(self.network, inputs, targets)
 
     def step_with(self, network: nn.Module, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """`step` with another network, such as a copy that a trial may change."""
         outputs, examples = self.outputs_of(network, inputs), len(targets)
         loss = self.loss(outputs, targets)
         with torch.no_grad():
@@ -174,15 +179,15 @@ class Task(LightningModule):
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         source = self.trainer.datamodule  # type: ignore[attr-defined]
         own = list(source.data.held_out_sizes) if isinstance(source, DataModule) else []
-        self._hold(batch, own[dataloader_idx] if own else f"val{dataloader_idx or ''}")
+        self._score_held_out(batch, own[dataloader_idx] if own else f"val{dataloader_idx or ''}")
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._hold(batch, f"test{dataloader_idx or ''}")
+        self._score_held_out(batch, f"test{dataloader_idx or ''}")
 
     def predict_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         return self(batch if isinstance(batch, Tensor) else batch[0])
 
-    def _hold(self, batch: Any, split: str) -> None:
+    def _score_held_out(self, batch: Any, split: str) -> None:
         inputs, targets = batch[:2]
         # A rank's part of a short last batch may be empty.
         scores = self.passes.test(inputs, targets) if len(targets) else torch.zeros(3, device=self.device)

@@ -1,1 +1,1 @@
-"""`fit` and `test`: the LightningModule, its command line, checkpoints and graph capture."""
+"""`fit` and `test`: building a run from its config, training it, resuming it and recording its result."""

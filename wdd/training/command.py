@@ -12,7 +12,7 @@ Train a network, and log what weight decay does to it. Later configs and flags w
 
   --config FILE               a path, or a shipped name: demo.yaml, adam.yaml, adamw.yaml, adamw_fwd.yaml,
                               adamw_independent.yaml, adamc.yaml, adams.yaml, sgd.yaml, sgdw.yaml,
-                              sgd_fwd.yaml, gpt.yaml, and the overlay ddp.yaml
+                              sgd_fwd.yaml, gpt.yaml, and ddp.yaml, which goes on top of another
   --optimizer.lr LR           the peak learning rate
   --optimizer.weight_decay λ  the strength of the decay
   --optimizer.decay RULE      l2, decoupled, fixed, absolute, independent, corrected or scheduled
@@ -23,7 +23,7 @@ Train a network, and log what weight decay does to it. Later configs and flags w
   --seed_everything N         the seed of the weights, the data order and the augmentation
   --ckpt_path FILE            resume, with the run's own settings and in its own folder
   --run_dir DIR               start in DIR, resume there, or do nothing if the run has ended
-  --harmless_edit FILE        go on although FILE has changed: the edit leaves the mathematics alone
+  --harmless_edit FILE        resume although you have edited FILE, since the edit changes no result
   --print_config              print every setting and exit
   --help all                  describe every flag
 

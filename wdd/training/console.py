@@ -109,17 +109,13 @@ def score_text(metric: str, value: float | None) -> str:
 
 def print_ending(result: Result, folder: RunFolder, cause: str = "") -> None:
     if result.status == "diverged":
-        print(
-            line(
-                "diverged",
-                f"at step {result.diverged_step:,}{cause and ': '}{cause}. There is no test {result.metric}.",
-            )
-        )
+        when = f"at step {result.diverged_step:,}{cause and ': '}{cause}"
+        print(line("diverged", f"{when}. There is no test {result.metric}."))
     else:
         score = score_text(result.metric, result.final_test_metric)
         print(line(f"test {result.metric}", f"{score}, after {result.seconds:.0f} s"))
     logs = next((parent for parent in folder.path.parents if parent.name == LOGS_FOLDER), folder.path)
-    print(line("folder", f"{folder.path}"))
+    print(line("folder", str(folder.path)))
     print(line("curves", f"tensorboard --logdir {_quoted(logs)}"))
     print(line("", "then open http://localhost:6006/#wdd"))
 

@@ -20,7 +20,7 @@ def start_logging(trainer: Trainer, config: RunConfig, folder: RunFolder, first_
         logger.log_hyperparams(config.settings)
     if config.trainer.logger is not False:
         if trainer.is_global_zero:
-            folder.put_events_in_the_past()
+            folder.backdate_event_files()
         events = EventLogger(folder.path, first_step)
         events.log_settings({"name": config.name} | config.settings, f"test/{task_class(config.task).metric}")
         trainer.loggers = [events, *trainer.loggers]

@@ -21,7 +21,7 @@ _NEEDED_TO_TEST = ("name", "task", "model", "data", "trainer.precision")
 
 @dataclass(frozen=True)
 class Launch:
-    """`harmless_edits` are the files whose changes since the run began leave its mathematics alone."""
+    """`harmless_edits` are the files whose edits since the run began change no result, says the user."""
 
     config: RunConfig
     run_dir: Path | None = None
@@ -35,7 +35,7 @@ def read_launch(layers: Sequence[Layer], training: bool = True, needs_optimizer:
         stack_layers(layers)  # which refuses a path that could not be opened, among others
     layers = [Layer({"name": next((layer.name for layer in layers if layer.name), "run")}), *layers]
     run_dir, checkpoint = _take_path(layers, "run_dir"), _take_path(layers, "ckpt_path")
-    harmless_edits = take_harmless_edits(layers)
+    harmless_edits = _take_harmless_edits(layers)
     require(not (run_dir and checkpoint), "--run_dir resumes by itself: give it or --ckpt_path, not both")
     if run_dir and (not training or not any("optimizer" in layer.flags for layer in layers)):
         checkpoint = RunFolder(run_dir).checkpoint
@@ -48,7 +48,7 @@ def read_launch(layers: Sequence[Layer], training: bool = True, needs_optimizer:
     return Launch(complete_config(layers, training and needs_optimizer), run_dir, checkpoint, harmless_edits)
 
 
-def take_harmless_edits(layers: list[Layer]) -> tuple[str, ...]:
+def _take_harmless_edits(layers: list[Layer]) -> tuple[str, ...]:
     values = _take(layers, "harmless_edit")
     return tuple(str(name) for value in values for name in (value if isinstance(value, list) else [value]))
 

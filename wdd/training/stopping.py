@@ -85,17 +85,17 @@ class Vote:
         self._steps += 1
         return self._steps >= self._next_after
 
-    def highest(self, strategy: "Strategy", *wishes: int) -> list[int]:
-        """For each of `wishes`, the highest value that any rank has. All ranks must call it together."""
+    def highest(self, strategy: "Strategy", *values: int) -> list[int]:
+        """For each of `values`, the highest that any rank has. All ranks must call it together."""
         if getattr(strategy, "world_size", 1) == 1:
-            return list(wishes)
+            return list(values)
         import torch  # a sweep's worker loads this module before it has chosen its GPU
 
-        if strategy.root_device.type == "cuda":  # or the pace would be that at which the host queues its work
+        if strategy.root_device.type == "cuda":  # time the GPU's steps, not the host's queueing of them
             torch.cuda.synchronize(strategy.root_device)
         seconds = max(time.monotonic() - self._last_taken, 1e-9)
         steps = min(int(self._steps * _SECONDS_BETWEEN_VOTES / seconds), _MOST_STEPS_BETWEEN_VOTES)
-        ballot = torch.tensor([*wishes, -steps], device=strategy.root_device)  # the fewest steps win
+        ballot = torch.tensor([*values, -steps], device=strategy.root_device)  # the fewest steps win
         torch.distributed.all_reduce(ballot, torch.distributed.ReduceOp.MAX)
         *agreed, fewest = ballot.tolist()
         if self._steps:  # with no step since the last vote, nothing is known of the pace

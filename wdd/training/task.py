@@ -77,7 +77,7 @@ def build_task(config: RunConfig, data: Data) -> Task:
 
 
 def require_fits_machine(config: RunConfig, task: Task, data: Data, trainer: Trainer) -> int:
-    """Returns the bytes of the host's memory that a step's activations take."""
+    """Refuse a step too large for the host's memory. Returns the bytes that it takes there: 0 on a GPU."""
     device, batch = trainer.strategy.root_device, _first_batch(config, data, trainer.world_size)
     if device.type != "cpu":  # CUDA reports a lack of memory, where a host kills the process
         return 0

@@ -48,12 +48,12 @@ def build_trainer(config: RunConfig, training: bool = True) -> RunTrainer:
         trainer.is_single_or_ddp,
         f"--trainer.strategy must be auto or ddp, not {config.trainer.strategy}",
     )
-    max_seconds(config.trainer)
+    max_seconds(config.trainer)  # which refuses a bad --trainer.max_time
     return trainer
 
 
 def with_rank_count(config: RunConfig, trainer: RunTrainer) -> RunConfig:
-    """A repeat or a resume needs the same number of ranks for the same batch statistics."""
+    """The config with `devices: auto` spelled out, so that a repeat or a resume gets the same batch norm."""
     if config.trainer.devices == "auto" and trainer.num_devices == trainer.world_size > 1:
         return replace(config, trainer=replace(config.trainer, devices=trainer.num_devices))
     return config
@@ -102,6 +102,7 @@ def _check_callbacks(callbacks: list[Callback], metric: str, has_val: bool) -> N
     tags = [f"{split}/{score}" for split in splits for score in dict.fromkeys(["loss", metric])]
     # A callback of the user's own may log other tags.
     all_known = all(type(each).__module__.startswith(("wdd.", "lightning.")) for each in callbacks)
+    advice = "; --data.val_size adds val/loss and val/error" if metric == "error" and not has_val else ""
     for callback in callbacks:
         name = f"--trainer.callbacks: {type(callback).__name__}"
         require(
@@ -111,12 +112,7 @@ def _check_callbacks(callbacks: list[Callback], metric: str, has_val: bool) -> N
         if all_known and isinstance(callback, EarlyStopping | ModelCheckpoint):
             require(
                 callback.monitor in (None, "epoch", "step", *tags),
-                f"{name} cannot monitor {callback.monitor}. Choose from {', '.join(tags)}"
-                + (
-                    "; --data.val_size adds val/loss and val/error"
-                    if metric == "error" and not has_val
-                    else ""
-                ),
+                f"{name} cannot monitor {callback.monitor}. Choose from {', '.join(tags)}{advice}",
             )
 
 

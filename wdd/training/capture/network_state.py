@@ -72,7 +72,7 @@ class NetworkState:
         return self._count_hooks() != self._hook_count
 
     def has_changed_beyond_numbers(self) -> bool:
-        """A graph can hold a counter still, but not a tensor that is replaced or moved."""
+        """Whether a tensor or layer was replaced or moved. A change to a plain number does not count."""
         before, now = chain(self._parts, *self._settings), chain(*self._views, *self._read_settings())
         pairs = zip(now, before, strict=True)
         replaced = (new is not old and not isinstance(new, int | float) for new, old in pairs)

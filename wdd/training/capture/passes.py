@@ -56,7 +56,7 @@ class CapturedPasses(Passes):
     while the others do not.
 
     Args:
-        asked: Whether the user has vouched for the network.
+        asked: Whether the user has asked for graphs, even of code that wdd does not know.
         settings: What the step reads of its module besides the network. Other values need another graph.
         on_giving_up: Told why the passes have turned eager.
 

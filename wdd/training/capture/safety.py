@@ -22,7 +22,7 @@ _REMEDY = "; --model.cuda_graph true captures it all the same"
 
 
 def obstacle(network: nn.Module, *, asked: bool) -> str | None:
-    """Why the network is not to be captured, if so. `asked` is the user's word that its calls are alike."""
+    """Why the network is not to be captured, if so. `asked` is `--model.cuda_graph true`."""
     if any(isinstance(module, nn.SyncBatchNorm) for module in network.modules()):
         return "SyncBatchNorm talks to the other ranks inside the step"
     if any(map(has_gradient_hooks, network.parameters())):

@@ -2,7 +2,7 @@
 
 | File | Job |
 |---|---|
-| folder.py | Choosing and locking the folder, and refusing to continue a run as another |
+| folder.py | Choosing and locking the folder, and refusing a resume with other settings, data or code |
 | position.py | wdd's part of a checkpoint, and the random state that follows from it |
 | checkpointer.py | When to save, and when to stop |
 | checkpoint_io.py | Writing whole files, and reading them without running code |

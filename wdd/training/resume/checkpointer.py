@@ -15,7 +15,7 @@ from wdd.training.stopping import OUT_OF_TIME, Stopped, StopRequest, Vote
 from wdd.training.trainer import max_seconds
 
 _LEAST_SECONDS = 120
-_TRAINING_PER_SAVING = 200
+_TRAINING_PER_SAVING = 200  # so that saving takes at most 0.5% of the time
 
 
 class Checkpointer(Checkpoint):
@@ -29,7 +29,7 @@ class Checkpointer(Checkpoint):
         self, config: RunConfig, folder: RunFolder, epochs: EpochLog, stop: StopRequest, at_ends: bool
     ) -> None:
         self._folder, self._epochs, self._stop, self._at_ends = folder, epochs, stop, at_ends
-        # The time between checkpoints. None holds their cost under 1%, and infinity saves none.
+        # The time between checkpoints. None lets `_save` choose it, and infinity saves none.
         self._seconds = seconds = (
             math.inf if config.trainer.enable_checkpointing is False else config.checkpoint_seconds
         )
@@ -67,7 +67,7 @@ class Checkpointer(Checkpoint):
         save = save or now >= self._due or self._stop.wants_checkpoint
         exit_status, saves, has_diverged = self._vote.highest(trainer.strategy, exit_status, save, diverged)
         if has_diverged:
-            self._epochs.checked_batch_scores(trainer)
+            self._epochs.checked_batch_scores(trainer)  # which raises Diverged, with the step
         if saves or exit_status:
             self._save(trainer)
         if exit_status:

@@ -1,4 +1,4 @@
-"""Choosing a run's folder, and refusing to continue a run as something that it is not."""
+"""Choosing a run's folder, and refusing to resume a run with other settings, data or code."""
 
 import os
 import shlex
@@ -38,7 +38,7 @@ def opened_folder(launch: Launch, identity: Identity, length: Length, leads: boo
             result = folder.read_result()
             _require_same_run(launch, identity, result.as_identity(), folder.path)
             if leads and identity.edited_since(result.as_identity()):
-                folder.write_result(result := result.under(identity))
+                folder.write_result(result := result.with_code_of(identity))
             yield Start(folder, identity, result=result)
             return
         path, step = folder.checkpoint if folder and folder.checkpoint.exists() else launch.checkpoint, 0
@@ -122,7 +122,7 @@ def edit_refusal(edited: Collection[str], runs: str, how_to_run_again: str) -> s
     return (
         f"{', '.join(edited)} {'has' if len(edited) == 1 else 'have'} changed since {runs} began. Either\n"
         f"  run again with the new code: {how_to_run_again}; or\n"
-        f"  if the change leaves the mathematics alone, add {flags}"
+        f"  if the edit changes no result, add {flags}"
     )
 
 

@@ -1,4 +1,4 @@
-"""Lightning's Trainer, less the parts that lose or miscount a run. All use of its private API is here."""
+"""Lightning's Trainer, changed where it would not resume exactly. All use of its private API is here."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -71,7 +71,7 @@ class _Checkpoints(_CheckpointConnector):
         return checkpoint
 
     def restore_loops(self) -> None:
-        """Set the counters from wdd's own three numbers, which mean the same in every Lightning release."""
+        """Set the counters from wdd's epoch, batch and step, which mean the same in any Lightning release."""
         if not self._loaded_checkpoint or self.trainer.state.fn != "fit":
             return
         state, fit_loop = self._loaded_checkpoint["wdd"], self.trainer.fit_loop

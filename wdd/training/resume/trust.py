@@ -1,4 +1,4 @@
-"""Which of a checkpoint's settings may be taken on trust. A config can name any code; these cannot."""
+"""Which of the settings in a checkpoint are safe to use, because they cannot name code to import."""
 
 import re
 from typing import Any
