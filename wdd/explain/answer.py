@@ -14,6 +14,11 @@ from wdd.decay.rules import TABLE, Rule
 from wdd.decay.wording import count, line, number, share
 from wdd.errors import InputError
 
+_SYMBOLS = (
+    line("symbols", "d is the share of each weight that a step removes, and λ′ is d at the peak lr"),
+    line("", "λ is weight_decay, α the peak lr, s is lr/α, and the effective factor is d/lr"),
+)
+
 
 class Match(NamedTuple):
     """The same run under another rule, with the λ that gives the same d at the peak learning rate.
@@ -92,7 +97,7 @@ class Answer:
         }
 
     def lines(self, notes: list[str]) -> list[str]:
-        """The summary, then `notes`, then each group, then the table of matches."""
+        """The summary, `notes`, what the symbols mean, each group, and the table of matches."""
         run = self.run
         texts = {"run": self._run()}
         if run.timescale_steps:
@@ -106,7 +111,7 @@ class Answer:
                 if self.sgd_momentum
                 else "without momentum, l2 is exactly decoupled at the same λ"
             )
-        lines = [*run.lines(), *(line(label, text) for label, text in texts.items()), *notes]
+        lines = [*run.lines(), *(line(label, text) for label, text in texts.items()), *notes, *_SYMBOLS]
         for name, group in self.groups.items():
             if isinstance(group, str):
                 lines += ["", line("group", name), line("kept", f"not known: {group}")]

@@ -26,16 +26,13 @@ the setting (a later flag wins; a size may be written as 300e9):
   --config FILE        a config of `fit`, or a run's config.yaml; repeat it to stack
   --decay RULE         {", ".join(RULES)},
                        or your own rule's import path (default: decoupled)
-  --lr N               the peak learning rate (α in the answer)
-  --weight_decay N     the strength of the decay (λ in the answer)
+  --lr N               the peak learning rate
+  --weight_decay N     the strength of the decay, λ
   --epochs N           the length of the run (default: {DEFAULT_EPOCHS})
   --batch_size N       with --train_size, gives the steps in an epoch
   --train_size N       training examples
   --schedule.* VALUE   the learning-rate schedule, as in `fit` (default: a cosine by epoch)
-  --decay_schedule.*, --groups.*, --optimizer.* and the other dotted flags of `fit` work too
-
-In the answer, d is the share of each weight that one step removes, λ′ is d at the peak lr,
-s is lr over its peak, and the effective factor is d / lr."""
+  --decay_schedule.*, --groups.*, --optimizer.* and the other dotted flags of `fit` work too"""
 EXAMPLE = """wdd explain --decay fixed --lr 1e-3 --weight_decay 1e-2 --epochs 100 --steps_per_epoch 98
   wdd explain --lr 6e-4 --weight_decay 0.1 --steps 100000 --schedule.shape linear
   wdd explain --config adamw.yaml --new_batch_size 2048"""
