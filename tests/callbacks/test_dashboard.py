@@ -43,7 +43,8 @@ def test_tensorboard_gets_the_finding_as_text_and_a_curve_for_every_chart(prefix
     events = EventAccumulator(str(Path(logger.log_dir))).Reload()
     (text,) = events.Tensors(f"{prefix}findings/exploding/text_summary")
     html = markdown.markdown(text.tensor_proto.string_val[0].decode())
-    assert "exploding: d/lr is 8, 16.0 times" in html and re.findall(r"<(\w+)", html) == ["p"]
+    assert "16.0 times as strong as at the highest lr (decay/effective is 8)" in html
+    assert re.findall(r"<(\w+)", html) == ["p"]
 
     (config,) = events.Tensors("custom_scalars__config__")
     layout = Layout.FromString(config.tensor_proto.string_val[0])

@@ -4,10 +4,13 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState, GradientState
 
+import wdd
+from tests.monitor.loops import run, weights
 from tests.running import blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 AUDIT, *RECIPES = blocks("docs/monitors.md", "python")
+AUDIT_TABLE, FINDING = blocks("docs/monitors.md", "text")
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +22,14 @@ def _forget_accelerate():
 
 def test_the_audit(capsys):
     exec(AUDIT, {})
-    assert [capsys.readouterr().out] == blocks("docs/monitors.md", "text")
+    assert capsys.readouterr().out == AUDIT_TABLE
+
+
+def test_the_finding(capsys):
+    optimizer = wdd.Adam(weights(), lr=1e-3, weight_decay=0.1, decay="fixed")
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
+    run(optimizer, 100, every=50, after=lambda _: cosine.step())
+    assert capsys.readouterr().out == FINDING
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=["loop", "accelerate", "fabric", "lightning", "trainer"])

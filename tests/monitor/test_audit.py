@@ -1,4 +1,5 @@
 import copy
+import re
 
 import pytest
 import pytorch_optimizer as pypi
@@ -6,8 +7,8 @@ import torch
 from torch import nn
 
 import wdd
+from tests.monitor.homemade import descent
 from tests.monitor.loops import no_gradient, take_steps
-from tests.monitor.test_truth import descent
 
 AdamW = torch.optim.AdamW
 
@@ -43,7 +44,8 @@ def test_every_fault_is_pointed_out():
         "group0.7": ("decayed", "not in the model"),
     }
     text = str(audit)
-    assert "not in the optimizer, so never updated: 3.weight." in text and len(text.splitlines()) == 13
+    assert "not in the optimizer, so never updated: 3.weight." in text and len(text.splitlines()) == 14
+    assert re.search(r"^not in model .* 9 +group0\.7 \[3, 3\]$", text, re.M)
 
 
 def test_a_sound_setup_is_three_lines():
@@ -88,6 +90,12 @@ def test_the_strength_is_what_a_step_at_the_peak_removes(build):
         name: 1 - (param.norm() / before[name].norm()).item() for name, param in model.named_parameters()
     }
     assert column(audit, "per_step") == pytest.approx(removed, abs=1e-6)
+
+
+def test_a_rule_without_a_name_is_given_as_its_formula():
+    model = network()
+    row = wdd.audit(descent(lambda *_: 0.5)(model.parameters()), model).rows[0]
+    assert (row["rule"], row["per_step"]) == ("0.5·lr·weight_decay", pytest.approx(0.005))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import wdd
+from tests.monitor.homemade import shrinking
 from wdd.decay.rules import Step
 from wdd.monitor import reading
 from wdd.monitor.probe import loses_small_decay
@@ -63,22 +64,6 @@ def read(optimizer_or_reader):
 
 def close_to(values):
     return tuple(value and pytest.approx(value, rel=1e-7, abs=0) for value in values)
-
-
-def shrinking(share):
-    """Gradient descent with d = share(optimizer, group, weight)."""
-
-    class Shrinking(torch.optim.Optimizer):
-        def __init__(self, params, lr, weight_decay):
-            super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
-
-        @torch.no_grad()
-        def step(self, closure=None):
-            for group in self.param_groups:
-                for weight in group["params"]:
-                    weight.mul_(1 - share(self, group, weight)).sub_(weight.grad, alpha=group["lr"])
-
-    return Shrinking
 
 
 @pytest.mark.parametrize(

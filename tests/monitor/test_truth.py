@@ -12,6 +12,7 @@ import torch
 
 import wdd
 from tests.monitor import zoo
+from tests.monitor.homemade import descent
 from tests.monitor.loops import Curves, no_gradient, noise, run, take_steps, weights
 
 AdamW = torch.optim.AdamW
@@ -126,24 +127,6 @@ def test_a_group_of_mixed_types(capsys):
     assert curves["decay/kept"][29] == pytest.approx(kept, abs=3e-3)
 
 
-def descent(share):
-    """Gradient descent with d = lr·λ·share(the weight's count of steps, the weight)."""
-
-    class Descent(torch.optim.Optimizer):
-        def __init__(self, params, lr=0.1, weight_decay=0.1):
-            super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
-
-        @torch.no_grad()
-        def step(self, closure=None):
-            for group in self.param_groups:
-                for weight in group["params"]:
-                    count = self.state[weight]["step"] = self.state[weight].get("step", 0) + 1
-                    weight.mul_(1 - group["lr"] * group["weight_decay"] * share(count, weight))
-                    weight.sub_(weight.grad, alpha=group["lr"])
-
-    return Descent
-
-
 @pytest.mark.parametrize(
     "share",
     [lambda t, _: t > 30, lambda t, _: t < 30, lambda t, _: t > 3, lambda t, _: 16 * (t % 16 == 0)],
@@ -178,7 +161,7 @@ def test_an_optimizer_that_exempts_some_weights(share, size, capsys):
     params = weights((size, size), (size,))
     params[1].exempt = True
     assert decay_tags(run(descent(share)(params), 3)) == set()
-    assert "does not decay the real weights as it does a small copy" in capsys.readouterr().out
+    assert "does not decay the real weights as it does the small test weights" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", [pypi.SOAP, pypi.Lion, pypi.Adan, timm.optim.Muon, timm.optim.Adafactor])
@@ -273,15 +256,19 @@ def test_a_flag_that_flips_after_another_setting_has_changed_at_every_step():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("times", [1.03, 1.5, 2.5, 4.1, 6])
+@pytest.mark.parametrize("times", [0.45, 0.75, 1.03, 2.5, 4.1, 6])
 def test_a_decay_near_the_resolution_of_16_bit_weights(dtype, times, capsys):
     shrink = times * torch.finfo(dtype).eps / 2
     params = weights((50, 50), dtype=dtype)
     size = params[0].detach().float().norm()
     optimizer = torch.optim.Muon(params, lr=0.01, weight_decay=100 * shrink)
+    (row,) = wdd.audit(optimizer, torch.nn.ParameterList(params)).rows
+    assert row["notes"] == (["lost to rounding"] if times < 4 else [])
     curves = run(optimizer, 40, every=40, gradient=no_gradient)
     if times < 4:
-        assert decay_tags(curves) == set() and "distorted by rounding" in capsys.readouterr().out
+        has_shrunk = params[0].detach().float().norm() < size
+        assert ("distorted by rounding" if has_shrunk else "lost to rounding") in capsys.readouterr().out
+        assert decay_tags(curves) == set() and has_shrunk == (times > 0.5)
     else:
         real = math.log(params[0].detach().float().norm() / size)
         assert math.log(curves["decay/kept"][39]) == pytest.approx(real, rel=0.05)

@@ -53,7 +53,7 @@ class HuggingFaceMonitor(TrainerCallback, ExportableState):
         require(not args.deepspeed, hidden_weights("DeepSpeed"))
         self._stop()
         handler = _calling_handler()
-        # The Trainer's loggers come before a user's callbacks, and would not see what `on_log` adds.
+        # Move ahead of the Trainer's loggers, which would otherwise not see the tags that `on_log` adds.
         others = [callback for callback in handler.callbacks if callback is not self]
         place = 1 if others and isinstance(others[0], DefaultFlowCallback) else 0
         handler.callbacks = [*others[:place], self, *others[place:]]
@@ -107,7 +107,7 @@ class HuggingFaceMonitor(TrainerCallback, ExportableState):
         self._stop()
 
     def _finish_step(self, unclipped_norm: float | None = None) -> None:
-        """The Trainer clips before any callback sees the gradients. Only its own log tells by how much."""
+        """The Trainer clips before any callback sees the gradients, and only its log says by how much."""
         if not self._tracker:
             return
         limit, clipping = self._loop.args.max_grad_norm, None
@@ -115,7 +115,7 @@ class HuggingFaceMonitor(TrainerCallback, ExportableState):
             clipping = 1.0
         elif unclipped_norm is not None and math.isfinite(unclipped_norm):
             clipping = min(1.0, limit / (float(unclipped_norm) + 1e-6))  # as in `clip_grad_norm_`
-        self._tracker.finish_steps(clipping, skipped_too=True)
+        self._tracker.finish_steps(clipping)
 
     def _stop(self) -> None:
         if self._tracker:
@@ -128,7 +128,7 @@ class _TrainerLoop(Loop):
     """The Trainer decides when to log, so tags wait for it.
 
     Attributes:
-        unlogged: The tags of the latest step that was due, by its number, until the Trainer logs.
+        unlogged: The tags of the latest measured step, by its number, until the Trainer logs them.
     """
 
     first_step = 1
@@ -167,7 +167,7 @@ class _TrainerLoop(Loop):
 
 
 def _calling_handler() -> CallbackHandler:
-    """The Trainer's list of callbacks. It gives a callback no reference to it, so the stack is asked."""
+    """The Trainer's list of callbacks. A callback gets no reference to it, so it is found on the stack."""
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("self"), CallbackHandler):
         frame = frame.f_back

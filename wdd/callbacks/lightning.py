@@ -1,5 +1,8 @@
-"""The monitor as two Lightning callbacks. They work alike under `lightning` and `pytorch_lightning`, whose
-classes are distinct, and so they tell a strategy or a logger by the name of its class."""
+"""The monitor as two Lightning callbacks.
+
+They work under both `lightning` and `pytorch_lightning`. Each package has its own classes, so strategies and
+loggers are recognised by class name.
+"""
 
 import math
 from typing import Any
@@ -22,7 +25,7 @@ except ModuleNotFoundError:
 
 
 class _Monitor(Callback):
-    """Holds one meter. The trainer's first monitor runs one tracker for the meters of all."""
+    """Holds one meter. A trainer's monitors share one tracker, which the first of them drives."""
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
@@ -88,7 +91,7 @@ class _Monitor(Callback):
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if tracker := self._own_tracker:
-            tracker.finish_steps(skipped_too=True)
+            tracker.finish_steps()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if tracker := self._own_tracker:
@@ -143,7 +146,7 @@ class WeightDecayMonitor(_Monitor):
 
 
 class NormMonitor(_Monitor):
-    """Logs the norms of the weights and gradients, and Theorem 1's bound on the regularised gradient.
+    """Logs the norms of the weights, of the loss's gradient, and of that gradient with the decay added.
 
     Args:
         prefix: Put before every tag.
@@ -153,7 +156,6 @@ class NormMonitor(_Monitor):
 
     def __init__(self, prefix: str = "", per_layer: bool = False) -> None:
         super().__init__(NormMeter(prefix, per_layer))
-        self.per_layer = per_layer
 
 
 class _LightningLoop(Loop):

@@ -1,7 +1,7 @@
 """`wdd.audit`: which parameters an optimizer will decay, and how hard, before any training."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,11 +23,20 @@ _ADVICE = {
     "listed twice": "Listed twice, so updated and decayed twice at each step",
     "decayed bias": "Decayed biases, which most recipes exempt (wdd.decay_groups does)",
     "decayed norm weight": "Decayed norm weights, which most recipes exempt (wdd.decay_groups does)",
-    "lost to rounding": "Decay lost to rounding in the weights' type (wdd's optimizers carry it over)",
+    "lost to rounding": "Decay lost to rounding or distorted by it (wdd's optimizers avoid that)",
     "ignored": "weight_decay is set, but the optimizer does not apply it in its first steps",
     "wrong sign": "The decay grows the weights",
 }
-_COLUMNS = ("status", "group", "rule", "λ", "d at peak lr", "timescale", "weights", "parameters")
+_COLUMNS = (
+    "status",
+    "group",
+    "rule",
+    "weight_decay",
+    "shrink at peak lr",
+    "timescale",
+    "weights",
+    "parameters",
+)
 
 
 class Audit:
@@ -35,8 +44,9 @@ class Audit:
 
     Attributes:
         rows: For each parameter, its `name`, `shape`, `dtype`, `elements`, `group`, `status` (decayed,
-            exempt, frozen, missing or unknown), `rule`, `weight_decay`, `per_step` (d at the peak lr),
-            `timescale_steps` and `notes`. What does not apply, or is not known, is None.
+            exempt, frozen, missing or unknown), `rule`, `weight_decay`, `per_step` (the share of a weight
+            that one step removes at the peak lr), `timescale_steps` (1 / `per_step`) and `notes`. What does
+            not apply, or is not known, is None.
     """
 
     def __init__(self, rows: list[Row]) -> None:
@@ -46,29 +56,31 @@ class Audit:
         alike: dict[tuple[str, ...], list[Row]] = defaultdict(list)
         for row in self.rows:
             timescale = row["timescale_steps"] and count(round(row["timescale_steps"]), "step")
-            cells = row["status"], row["rule"], row["weight_decay"], row["per_step"], timescale
+            status = "not in model" if _is_stray(row) else row["status"]
+            cells = status, row["rule"], row["weight_decay"], row["per_step"], timescale
             alike[tuple(map(_cell, cells))].append(row)
         table: list[tuple[str, ...]] = [_COLUMNS]
         for (status, *strength), rows in sorted(alike.items()):
             elements = f"{sum(row['elements'] for row in rows):,}"
-            table.append((status, _listed(rows, "group"), *strength, elements, _listed(rows, "name")))
+            groups = _listed(_cell(row["group"]) for row in rows)
+            table.append((status, groups, *strength, elements, _listed(map(_name, rows))))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
         noted = {
             advice: [row for row in self.rows if note in row["notes"]] for note, advice in _ADVICE.items()
         }
-        notes = [f"{advice}: {_listed(rows, 'name')}." for advice, rows in noted.items() if rows]
+        notes = [f"{advice}: {_listed(map(_name, rows))}." for advice, rows in noted.items() if rows]
         return "\n".join(lines + (["", *notes] if notes else []))
 
 
 def audit(optimizer: Optimizer, model: nn.Module) -> Audit:
-    """Who is decayed, by what rule and how hard. It takes no step, and changes nothing.
+    """Which parameters are decayed, by what rule and how strongly. It takes no step and changes nothing.
 
     >>> import torch
     >>> layer = nn.Linear(8, 2)
     >>> print(audit(torch.optim.AdamW(layer.parameters(), lr=1e-3, weight_decay=0.1), layer))
-    status   group   rule       λ    d at peak lr  timescale     weights  parameters
-    decayed  group0  decoupled  0.1  1e-4          10,000 steps  18       weight, bias
+    status   group   rule       weight_decay  shrink at peak lr  timescale     weights  parameters
+    decayed  group0  decoupled  0.1           1e-4               10,000 steps  18       weight, bias
     <BLANKLINE>
     Decayed biases, which most recipes exempt (wdd.decay_groups does): bias.
     """
@@ -135,9 +147,9 @@ def _faults(decay: Decay, param: Tensor, subject: findings.Subject) -> Iterator[
         return
     if shrink <= 0:
         yield "wrong sign" if shrink else "ignored"
-    elif shrink < findings.resolution(param.dtype) and subject.loses_small_decay(
-        param.dtype, decay.step, shrink
-    ):
+        return
+    is_small = shrink < findings.smallest_faithful_decay(param.dtype)
+    if is_small and subject.loses_small_decay(param.dtype, decay.step, shrink):
         yield "lost to rounding"
 
 
@@ -151,8 +163,17 @@ def _is_bias(name: str) -> bool:
     return "bias" in name.rpartition(".")[2].split("_")
 
 
-def _listed(rows: list[Row], key: str) -> str:
-    names = list(dict.fromkeys(_cell(row[key]) for row in rows))
+def _is_stray(row: Row) -> bool:
+    return "not in the model" in row["notes"]
+
+
+def _name(row: Row) -> str:
+    """A parameter outside the model has only a number for a name, so its shape helps to recognise it."""
+    return f"{row['name']} {list(row['shape'])}" if _is_stray(row) else row["name"]
+
+
+def _listed(cells: Iterable[str]) -> str:
+    names = list(dict.fromkeys(cells))
     return ", ".join(names) if len(names) <= 3 else f"{names[0]}, {names[1]} and {len(names) - 2:,} more"
 
 

@@ -1,6 +1,6 @@
-"""Holds the predicted decay against a sample of the real weights, at logged steps.
+"""Checks the predicted decay against a sample of the real weights, at logged steps.
 
-The samples travel to the host with the step's other measurements, and are judged there.
+The samples are copied to the CPU with the step's other measurements, and are compared there.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from wdd.monitor import findings
 from wdd.monitor.meter import Finding, StepRecord
 from wdd.monitor.probe import FittedRule, none_if_it_raises, share_removed
 from wdd.monitor.reading import Decay, Prepared
@@ -20,21 +21,21 @@ from wdd.monitor.shards import local_part
 from wdd.monitor.wrappers import device_of, is_torchs, is_wdds, stepper_of
 from wdd.optim.twin import Settings, Twin, is_plain, isolated, silenced, wrapped_by
 
-_FIRST_REPLAYS, _LATER_REPLAYS = 16, 4  # tensors at one step
-_WATCHED = 4  # tensors of each group, for a change from outside
-_WHOLE = 2**12  # a tensor of up to this many elements is replayed whole, and a larger one by its corner
+_FIRST_REPLAYS, _LATER_REPLAYS = 16, 4  # how many tensors the first check replays, and each later one
+_WATCHED = 4  # how many tensors of each group are watched for a change from outside the optimizer
+_WHOLE = 2**12  # a tensor of up to this many elements is replayed whole; of a larger one, only a corner
 
 
 class Checks:
-    """The checks of one optimizer. The methods before `refutations` are the moments of a step, in order."""
+    """The checks of one optimizer. A step calls the methods above `refutations` in their order here."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._outside, self._replay = _OutsideCheck(optimizer), _ReplayCheck(optimizer)
-        self._is_on, self._has_run = False, False
+        self._is_on, self._has_run = False, False  # the first step is checked, and then every logged one
         self._sizes: list[int] = []
-        self._with_repeats: list[int] = []
-        self._first_params: dict[int, int] = {}  # the id of each group's, by which the group is known again
+        self._with_repeats: list[int] = []  # the groups that list a parameter twice
+        self._first_params: dict[int, int] = {}  # each group's first parameter's id, to notice a new group
 
     def on_entry(self, record: StepRecord) -> None:
         for index, group in enumerate(self._optimizer.param_groups):
@@ -42,7 +43,7 @@ class Checks:
                 if self._first_params.get(index, id(param)) != id(param):
                     record.disturbed.add(index)
                 self._first_params[index] = id(param)
-        self._compare(record)  # with the end of the last step, if that left a mark
+        self._compare(record)  # with the weights after the previous step, if they were sampled
         self._is_on, self._has_run = record.due or not self._has_run, True
         if self._is_on:
             self._outside.choose_tensors()
@@ -73,7 +74,7 @@ class Checks:
     ) -> Iterator[tuple[int, Finding]]:
         """Each group whose real weights do not follow `record.decays`, with the finding.
 
-        One that was changed from outside, but not plainly shrunk, is only added to `record.disturbed`.
+        A group that other code has changed, but not simply shrunk, is only added to `record.disturbed`.
         """
         groups = self._optimizer.param_groups[: len(record.decays)]
         if self._sizes != (sizes := [len(group["params"]) for group in groups]):
@@ -81,50 +82,35 @@ class Checks:
             self._with_repeats = [i for i, group in enumerate(groups) if len(set(group["params"])) < sizes[i]]
         for index in self._with_repeats:
             if record.decays[index].step.weight_decay:
-                message = (
-                    f"A parameter is listed twice{where(index)}, so each step updates and decays it twice. "
-                    "List it once, as `model.parameters()` does also for tied weights."
-                )
-                yield index, ("listed_twice", message)
+                yield index, findings.listed_twice(where(index))
         for index, shrink in _OutsideCheck.changes(record.tensors.get("outside", [])):
             if shrink is None or index >= len(groups):
                 record.disturbed.add(index)
-                continue
-            message = (
-                f"Something besides the optimizer shrinks the weights{where(index)}: they lost "
-                f"{100 * shrink:.3g}% in a hook, a callback or the training loop. If that is your weight "
-                "decay, wdd.Decayed applies any rule where it can be followed."
-            )
-            yield index, ("outside_decay", message)
+            else:
+                yield index, findings.outside_decay(where(index), shrink)
         if not (record.applied and record.notes.get(self)):
             return
         for index, extra in self._replay.disagreements(
             record.notes[self], record.tensors["replays"], prepared, record.decays
         ):
-            name, predicted = (
-                type(stepper_of(self._optimizer, index)[0]).__name__,
-                record.decays[index].per_step or 0,
-            )
-            message = (
-                f"{name} does not decay the real weights{where(index)} as it does a small copy: one tensor "
-                f"lost {abs(round(predicted + extra, 6)):.3g} of its size in a step, where {predicted:.3g} "
-                "was predicted. It may treat parameters differently, or have changed its decay."
-            )
-            yield index, ("contradicted", message)
+            name = type(stepper_of(self._optimizer, index)[0]).__name__
+            predicted = record.decays[index].per_step or 0
+            yield index, findings.contradicted(name, where(index), predicted + extra, predicted)
 
     def _compare(self, record: StepRecord) -> None:
         if stretch := self._outside.compare():
             record.tensors.setdefault("outside", []).append(stretch)
 
 
-# The sample before and then after, and for each group its size in it and the precision of its weights.
+# A sample of the weights before other code ran, joined to the same sample afterwards. Then, for each group,
+# its number of elements in the sample and its dtype's epsilon.
 _Stretch = tuple[Tensor, list[int], list[float]]
 
 
 class _OutsideCheck:
     """Notices a change that the optimizer did not make: one in a hook, a callback or the training loop.
 
-    It brackets the stretches in which other code runs, from `mark` to `compare`.
+    `mark` samples the weights before other code runs, and `compare` samples them again afterwards.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -143,9 +129,9 @@ class _OutsideCheck:
         self._marked = torch.cat([piece for group in self._pieces() for piece in group] or [torch.zeros(0)])
 
     def compare(self) -> _Stretch | None:
-        """The stretch since the mark, if one was set.
+        """Both samples, if `mark` has been called since the last time.
 
-        All of it is joined in one tensor, because this also runs at steps that are not logged.
+        They are joined in one tensor to keep this cheap: it also runs at steps that are not logged.
         """
         marked, self._marked = self._marked, None
         if marked is None:
@@ -187,7 +173,7 @@ class _Replay(NamedTuple):
 
 
 class _ReplayCheck:
-    """Notices an optimizer that decays real weights otherwise than its twins, as one that exempts some does.
+    """Notices an optimizer that decays some real weights differently from its twins, as by exempting them.
 
     A twin gets a piece of a real weight, with its state and gradient, and repeats the step without decay.
     What the real piece lost beyond that is the decay. wdd's and torch's optimizers treat all weights alike.
@@ -233,7 +219,8 @@ class _ReplayCheck:
             decay, probed = decays[replay.group], prepared[replay.group].probed
             if probed is None or decay.rule is None or "gradient" not in own:
                 continue
-            # Where earlier steps play a part in d, only the twin's likeness to the original can be checked.
+            # Where d depends on earlier steps, the twin repeats the step with its decay, and the two must
+            # simply agree.
             is_direct = isinstance(decay.rule, FittedRule) or (probed.steady and probed.rule is None)
             shrink = decay.per_step if is_direct and decay.step.weight_decay else None
             weight_decay = decay.step.weight_decay if shrink is None else 0.0

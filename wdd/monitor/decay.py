@@ -32,7 +32,7 @@ class DecayMeter(Meter):
     """The learning rate and the weight decay that each step really applies, and what is wrong with it."""
 
     def __init__(self, prefix: str = "") -> None:
-        self._unread: dict[int, StepRecord] = {}  # each optimizer's latest step, if `latest` lacks it
+        self._unread: dict[int, StepRecord] = {}  # each optimizer's last step, if not yet in `latest`
         super().__init__(prefix)
 
     @property
@@ -63,11 +63,7 @@ class DecayMeter(Meter):
     def begin(self, is_late: bool) -> None:
         if is_late and not self._state["groups"]:
             self._state["saw_every_step"] = False
-            message = (
-                "The run began without this monitor, or its state was not restored, so decay/kept is unknown "
-                "and left out."
-            )
-            self.findings.append(("late_start", message))
+            self.findings.append(findings.late_start())
 
     def before_step(self, record: StepRecord) -> None:
         self._label(record.optimizer)  # weights may have been frozen or thawed
@@ -156,14 +152,14 @@ class DecayMeter(Meter):
         return max(self._labels, key=rank, default=None)
 
     def _label(self, position: int) -> None:
-        """Describe one optimizer's groups. At its step, Lightning may have frozen the others' weights."""
+        """Describe only one optimizer's groups: while it steps, Lightning may freeze the others' weights."""
         names = group_names(self._optimizers)
         if not self._labels.keys() <= names.keys():  # a group has been removed, and its tags go with it
             self._labels = {key: label for key, label in self._labels.items() if key in names}
             self._latest.clear()
         for index, group in enumerate(self._optimizers[position].param_groups):
             name, weights = names[position, index], [p.numel() for p in group["params"] if p.requires_grad]
-            where = f" in group {name}" if len(names) > 1 else ""
+            where = findings.in_group(names, (position, index))
             subject = describe(self._optimizers[position], index, where, self._loses)
             self._labels[position, index] = _Label(name, sum(weights), subject)
 
@@ -171,7 +167,7 @@ class DecayMeter(Meter):
 def describe(
     optimizer: Optimizer, index: int, where: str, loses: dict[tuple[Optimizer, torch.dtype], bool]
 ) -> Subject:
-    """A group as the findings need it. `loses` keeps the answers about rounding, which take twins to find."""
+    """A group as the findings need it. `loses` caches the test for rounding, which takes many steps."""
     stepper, group = stepper_of(optimizer, index)[0], optimizer.param_groups[index]
 
     def is_lost(dtype: torch.dtype, step: Step, shrink: float) -> bool:

@@ -1,4 +1,7 @@
-"""What can be wrong with a group's weight decay, in plain words."""
+"""What can be wrong with a group's weight decay, and every message that the monitor prints about it.
+
+The messages are for people who have not read the paper, so they use no symbols.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,19 +17,24 @@ from wdd.monitor.meter import Finding
 from wdd.monitor.probe import FittedRule
 from wdd.monitor.reading import Decay, Measured
 
-EXPLOSION = 10  # times the effective factor at the highest lr
-WEAK, LONG_ENOUGH = 0.01, 1000  # the share removed over a whole run, of at least this many steps
-ERASING_TIMESCALE, ERASED = 100, 0.1  # steps, and the share kept
+EXPLOSION = 10  # d/lr is exploding once it is this many times its value at the highest lr
+WEAK, LONG_ENOUGH = 0.01, 1000  # too weak: it removes under this share in a run of at least this many steps
+ERASING_TIMESCALE, ERASED = (
+    100,
+    0.1,
+)  # too strong: 1/d is at most this many steps, and under this share is left
+
+_LEFT_OUT = "The tags that depend on the decay are left out."
 
 
 class Subject(NamedTuple):
-    """A parameter group.
+    """What the findings need to know about a parameter group.
 
     Attributes:
         optimizer: The name of its optimizer's class.
         where: " in group …", or nothing where it is the only one.
         dtypes: The types of its trained weights.
-        loses_small_decay: Whether the optimizer loses a d (found at this `Step`) that a type cannot resolve.
+        loses_small_decay: Whether the optimizer rounds a small d away in a type, given a `Step` and its d.
     """
 
     optimizer: str
@@ -40,9 +48,11 @@ class Tally:
     """What one group's steps so far add up to.
 
     Attributes:
-        kept: ∏(1 − d), or None once a step had no one share.
+        kept: ∏(1 − d), or None once a step has not shrunk all weights by one known share.
+        steps: The steps at which the group had a gradient.
         removed: The sum of d, which stays exact where 1 − kept would not.
-        at_highest_lr: Λ and λ at the highest lr so far.
+        highest_lr: The highest lr so far.
+        at_highest_lr: Λ and λ at that lr.
         strongest: The largest d, with its lr and λ.
         was_decayed: λ or d has been other than 0.
         lost_below: The d under which this group's decay has been found lost to rounding.
@@ -86,9 +96,10 @@ def after_step(tally: Tally, decay: Decay, subject: Subject) -> Iterator[Finding
     if (math.exp(-tally.removed) if tally.kept is None else tally.kept) < ERASED:
         yield from _erasure(shrink, subject)
     for dtype in subject.dtypes:
-        if shrink >= _true_from(dtype):
+        if shrink >= smallest_faithful_decay(dtype):
             continue
-        # Every warm-up and annealing passes under float32's resolution, and loses next to nothing there.
+        # A warm-up or an annealing always takes d under float32's resolution for a few steps, which is
+        # harmless. So for wide types, only the run's largest d is judged.
         if dtype.itemsize <= 2:
             yield from _rounding(tally, dtype, (shrink, step.lr, step.weight_decay), subject)
         elif has_peaked:
@@ -101,8 +112,8 @@ def after_outside_change(tally: Tally, subject: Subject) -> Iterator[Finding]:
         yield (
             "outside_change",
             f"Something besides the optimizer has changed or replaced the weights{subject.where}: a hook, a "
-            "callback, the training loop or another optimizer. So the share that they keep is unknown, and "
-            "decay/kept is left out.",
+            "callback, the training loop or another optimizer. So it is unknown how much of the starting "
+            "weights remains, and decay/kept is left out.",
         )
 
 
@@ -116,24 +127,74 @@ def at_end(tally: Tally, subject: Subject, is_main: bool) -> Iterator[Finding]:
     if is_main and tally.kept is not None and 0 < removed < WEAK:
         yield (
             "too_weak",
-            f"Weight decay{subject.where} was too weak to matter: over {count(tally.steps, 'step')} it came "
-            f"to {100 * removed:.2g}% of the weights' size. If this was the whole run, weight_decay would "
-            f"have to be about {-math.log(0.9) / tally.removed:,.0f} times as large to remove a tenth.",
+            f"Weight decay{subject.where} was too weak to matter: over {count(tally.steps, 'step')} it "
+            f"shrank the weights by {100 * removed:.2g}% in all. If this was the whole run, weight_decay "
+            f"would have to be about {-math.log(0.9) / tally.removed:,.0f} times as large to shrink "
+            "them by 10%.",
         )
 
 
+def late_start() -> Finding:
+    return (
+        "late_start",
+        "The run began without this monitor, or the monitor's state was not restored with the checkpoint. "
+        "It has missed the earlier steps, so decay/kept is unknown and left out.",
+    )
+
+
+def undetermined(optimizer: str) -> Finding:
+    return (
+        f"undetermined/{optimizer}",
+        f"The weight decay of {optimizer} cannot be determined. wdd tried a copy of it on small test "
+        "weights: either the copy could not run, or its decay neither shrinks all weights by the same share "
+        f"nor adds an L2 term to the gradient. {_LEFT_OUT} Training is not affected.",
+    )
+
+
+def contradicted(optimizer: str, where: str, real: float, predicted: float) -> Finding:
+    return (
+        "contradicted",
+        f"{optimizer} does not decay the real weights{where} as it does the small test weights on which wdd "
+        f"measured it: one tensor lost {abs(round(real, 6)):.3g} of its size in a step, where "
+        f"{predicted:.3g} was predicted. It may exempt some parameters, or have changed its decay during the "
+        f"run. {_LEFT_OUT}",
+    )
+
+
+def outside_decay(where: str, shrink: float) -> Finding:
+    return (
+        "outside_decay",
+        f"Something besides the optimizer shrinks the weights{where}: they lost {100 * shrink:.3g}% in a "
+        "hook, a callback or the training loop. If that is your weight decay, apply it with wdd.Decayed "
+        f"instead, so that the monitor can measure it. {_LEFT_OUT}",
+    )
+
+
+def listed_twice(where: str) -> Finding:
+    return (
+        "listed_twice",
+        f"A parameter is listed twice{where}, so each step updates and decays it twice. Give it to the "
+        f"optimizer once; `model.parameters()` lists even tied weights only once. {_LEFT_OUT}",
+    )
+
+
+def in_group(names: dict[tuple[int, int], str], key: tuple[int, int]) -> str:
+    """The words by which a message names one of `group_names`. A run's only group needs none."""
+    return f" in group {names[key]}" if len(names) > 1 else ""
+
+
 @cache
-def resolution(dtype: torch.dtype) -> float:
-    """The d under which multiplying by 1 − d can leave a weight of this type as it was."""
-    return torch.finfo(dtype).eps / 2
-
-
-def _true_from(dtype: torch.dtype) -> float:
-    """The d under which rounding falsifies the share kept.
+def smallest_faithful_decay(dtype: torch.dtype) -> float:
+    """The d under which rounding to this type changes how much the weights really shrink.
 
     Just above the resolution, a weight loses up to a third more than d. In float32 that is too little to see.
     """
-    return resolution(dtype) * (4 if dtype.itemsize <= 2 else 1)
+    return _resolution(dtype) * (4 if dtype.itemsize <= 2 else 1)
+
+
+def _resolution(dtype: torch.dtype) -> float:
+    """The d under which multiplying by 1 − d leaves some weights as they were. Under half of it, all are."""
+    return torch.finfo(dtype).eps / 2
 
 
 def _explosion(tally: Tally, decay: Decay, effective: float, subject: Subject) -> Iterator[Finding]:
@@ -145,19 +206,21 @@ def _explosion(tally: Tally, decay: Decay, effective: float, subject: Subject) -
         return
     if decay.rule and decay.rule.needs_second_moment:
         cause = (
-            "the gradients' second moment, by whose root this rule divides, has fallen. Lower weight_decay."
+            "the gradients' second moment (Adam's running mean of their squares) has fallen, and this rule "
+            "divides the decay by its root. Lower weight_decay."
         )
     elif tally.highest_lr >= EXPLOSION * decay.step.lr:
         cause = (
-            f"lr has fallen to {decay.step.lr:.3g} and the decay has not fallen with it. Scale the decay "
-            "with the schedule (decay=decoupled, as in torch's AdamW), or give the schedule a floor."
+            f"lr has fallen to {decay.step.lr:.3g} and the decay has not fallen with it. Use a decay that "
+            "follows the schedule (decay=decoupled in wdd, or torch's AdamW), or keep lr from falling so far."
         )
     else:  # the rule or the optimizer raises it by its own design
         return
     yield (
         "exploding",
-        f"The effective weight decay{subject.where} is exploding: d/lr is {effective:.3g}, "
-        f"{effective / start:,.1f} times its value at the highest lr, because {cause}",
+        f"The effective weight decay{subject.where} is exploding: relative to lr, the decay is now "
+        f"{effective / start:,.1f} times as strong as at the highest lr (decay/effective is "
+        f"{effective:.3g}), because {cause}",
     )
 
 
@@ -170,8 +233,8 @@ def _no_single_share(decay: Decay, subject: Subject) -> Iterator[Finding]:
         )
         yield (
             "no_single_share",
-            f"Weight decay{subject.where} {how}, as you chose. So the weights keep no one share of their "
-            "size, and decay/kept is left out.",
+            f"Weight decay{subject.where} {how}, as you chose. That is no fault, but the weights do not all "
+            "shrink by the same share, so decay/kept is left out.",
         )
 
 
@@ -196,8 +259,9 @@ def _erasure(shrink: float, subject: Subject) -> Iterator[Finding]:
         yield (
             "too_strong",
             f"Weight decay{subject.where} is strong enough to erase the weights: each step removes "
-            f"{100 * shrink:.3g}% of them, so they hold only what the last {1 / shrink:.3g} steps taught. "
-            "Lower weight_decay; `wdd explain` converts a value that was meant for another rule or library.",
+            f"{100 * shrink:.3g}% of them, so they remember only about the last {1 / shrink:.3g} steps of "
+            "training. Lower weight_decay. If its value comes from another library, which may scale it "
+            "differently, `wdd explain` converts it.",
         )
 
 
@@ -205,16 +269,17 @@ def _rounding(
     tally: Tally, dtype: torch.dtype, point: tuple[float, float, float], subject: Subject
 ) -> Iterator[Finding]:
     shrink, lr, weight_decay = point
-    is_small = 0 < shrink < _true_from(dtype) and tally.lost_below < _true_from(dtype)
-    if is_small and subject.loses_small_decay(dtype, Step(weight_decay, lr, lr), shrink):
-        tally.kept, tally.lost_below = None, _true_from(dtype)
-        is_lost = shrink < resolution(dtype)
+    limit = smallest_faithful_decay(dtype)
+    is_news = 0 < shrink < limit and tally.lost_below < limit
+    if is_news and subject.loses_small_decay(dtype, Step(weight_decay, lr, lr), shrink):
+        tally.kept, tally.lost_below = None, limit
+        is_lost = shrink < _resolution(dtype) / 2
         yield (
             "lost_to_rounding",
             f"Weight decay{subject.where} is {'lost to' if is_lost else 'distorted by'} rounding: a step "
-            f"should remove {shrink:.3g} of each weight, but {str(dtype).removeprefix('torch.')} resolves "
-            f"only {resolution(dtype):.2g}, so {subject.optimizer} "
-            f"{'does not apply it' if is_lost else 'removes more or less than that'}. Use wdd.Adam, wdd.SGD "
-            "or wdd.Decayed, which carry small decay over, or keep the weights in a wider type. Its decay/ "
-            "tags are left out.",
+            f"should remove {shrink:.3g} of each weight's size, but {str(dtype).removeprefix('torch.')} "
+            f"resolves only about {_resolution(dtype):.2g} of it, so {subject.optimizer} "
+            f"{'does not apply the decay' if is_lost else 'removes more or less than it should'}. Use "
+            "wdd.Adam, wdd.SGD or wdd.Decayed, which add up small decay until it is large enough to apply, "
+            "or keep the weights in a more precise dtype. The group's decay/ tags are left out.",
         )

@@ -1,4 +1,4 @@
-"""Takes each step of one optimizer to the meters. The methods are in the order of a step."""
+"""Follows each step of one optimizer, and has the meters measure it. The `on_` methods run in their order."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from wdd.monitor import findings
 from wdd.monitor.checks import Checks
 from wdd.monitor.hooks import StepHooks
 from wdd.monitor.loop import Pace, Position
-from wdd.monitor.meter import Finding, StepRecord
+from wdd.monitor.meter import StepRecord
 from wdd.monitor.reading import Decay, DecayReader, Prepared, rates
 from wdd.monitor.wrappers import group_names, has_stepped, require_visible_weights, stepper_of
 from wdd.optim.base import called_from
@@ -20,13 +21,13 @@ if TYPE_CHECKING:
 
 @dataclass
 class _OpenStep:
-    """A step that has not yet left for the host.
+    """A step whose measurements have not yet been sent to the CPU.
 
     Attributes:
         is_expected: The loop has announced it.
         is_entered: The optimizer's `step` has been called.
         is_started: The meters have had `before_step`.
-        is_measured: The gradients have been read, if the step was due by then.
+        is_measured: The gradients have been read, if by then the step was to be logged.
     """
 
     record: StepRecord
@@ -57,7 +58,7 @@ class Follower:
 
     def read_gradients(self) -> None:
         step = self._open
-        if step and step.is_measured and step.is_entered:  # a line search
+        if step and step.is_measured and step.is_entered:  # a line search is calling its closure again
             return
         if self.pace.is_logged(self._loop.position(self.pace.steps), self._rates()):
             self._read_gradients()
@@ -115,6 +116,7 @@ class Follower:
             self.finish(self._loop.clipping(), skipped_too=False)
 
     def finish(self, clipping: float | None, skipped_too: bool) -> None:
+        """Send the open step to the meters if it was taken or, with `skipped_too`, only expected."""
         step = self._open
         if step is None or not (step.record.applied or (skipped_too and step.is_expected)):
             return
@@ -128,7 +130,7 @@ class Follower:
             self._tracker.flush()
 
     def _arrive(self, step: _OpenStep, tensors: dict[Any, Any]) -> None:
-        """The step's measurements have reached the host."""
+        """Check a step and hand it to the tracker, now that its measurements are on the CPU."""
         record, decays = step.record, step.record.decays
         record.tensors = tensors
         for index, moment in tensors.get("second_moments", {}).items():
@@ -138,15 +140,15 @@ class Follower:
         if "overflowed" in tensors and tensors["overflowed"].any():
             record.applied, decays = False, [decay._replace(active=False) for decay in decays]
         record.decays = decays = self._reader.settle(step.prepared, decays)
-        findings = []
-        for index, (kind, message) in list(self._checks.refutations(record, step.prepared, self._where)):
+        found = []
+        for index, finding in list(self._checks.refutations(record, step.prepared, self._where)):
             self._reader.refuted.add(index)
             decays[index] = Decay(None, decays[index].step, decays[index].active)
-            findings.append((kind, f"{message} The tags that need its decay are left out."))
+            found.append(finding)
         for index, decay in enumerate(decays):
             if decay.rule is None and decay.active and index not in self._reader.refuted:
-                findings.append(_undetermined(type(stepper_of(self._optimizer, index)[0]).__name__))
-        self._tracker.receive(record, findings)
+                found.append(findings.undetermined(type(stepper_of(self._optimizer, index)[0]).__name__))
+        self._tracker.receive(record, found)
 
     def _begin(self) -> _OpenStep:
         position = self._loop.position(self.pace.steps)
@@ -199,14 +201,4 @@ class Follower:
         return [rate for group in self._optimizer.param_groups for rate in rates(group)]
 
     def _where(self, index: int) -> str:
-        names = group_names(self._tracker.optimizers)
-        return f" in group {names[self.position, index]}" if len(names) > 1 else ""
-
-
-def _undetermined(name: str) -> Finding:
-    return (
-        f"undetermined/{name}",
-        f"The weight decay of {name} cannot be determined: small copies of it neither lose one lasting share "
-        "of every weight whatever the gradient, nor add an L2 term to the gradient, or they cannot step "
-        "alone. The tags that need it are left out; lr and the gradient and weight norms are still logged.",
-    )
+        return findings.in_group(group_names(self._tracker.optimizers), (self.position, index))

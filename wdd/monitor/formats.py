@@ -8,7 +8,7 @@ FORMAT = 2
 
 
 def packed(steps: dict[str, Any] | None, meters: list[dict[str, Any]]) -> dict[str, Any]:
-    """The tracker's and the meters' state as one, in what JSON can hold."""
+    """The tracker's and the meters' state in one dictionary, which JSON can hold."""
     return {"format": FORMAT, "steps": steps, "meters": meters}
 
 

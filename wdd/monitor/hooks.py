@@ -1,4 +1,4 @@
-"""Calls a listener at the edges of an optimizer's own step, inside any other hooks that it has."""
+"""Calls a listener just before and after an optimizer's own step, with no other hook in between."""
 
 import sys
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class Listener(Protocol):
         """The optimizer's own code has returned."""
 
     def on_done(self, other_hooks_ran: bool) -> None:
-        """So have its other hooks."""
+        """The other hooks that follow its step have run too."""
 
 
 class StepHooks:
@@ -73,7 +73,7 @@ class StepHooks:
 
     def _enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
         # The hooks fire again where a subclass's `step` calls its parent's. Counting calls would go wrong
-        # after a step that raised, so the stack is asked.
+        # after a step that raised, so look for the outer call on the stack.
         caller = _calling_step()
         frame: FrameType | None = caller
         while self._frame and frame:
@@ -97,7 +97,7 @@ class StepHooks:
         def followed(*args: Any, **kwargs: Any) -> Any:
             nonlocal calls
             calls += 1
-            if calls > 1:  # a line search
+            if calls > 1:  # a line search calls it again
                 return closure(*args, **kwargs)
             self._on_closure()
             loss = closure(*args, **kwargs)
@@ -118,7 +118,7 @@ class StepHooks:
             self._listener.on_done(other_hooks_ran=len(hooks or ()) > 2)
 
     def _move(self, index: int, to_end: bool) -> None:
-        """Keep a hook in its place among those that were registered later. torch has no `prepend`."""
+        """Make one of our hooks run first or last, even if others were registered after it."""
         if self._handles:
             handle: Any = self._handles[index]
             handle.hooks_dict_ref().move_to_end(handle.id, last=to_end)

@@ -16,7 +16,7 @@ class Position(NamedTuple):
 
     Attributes:
         step: The zero-based place on the step axis. Several optimizer steps may share one.
-        interval: Every this many steps are logged; none if it is 0.
+        interval: The number of steps between logged ones, or 0 for none.
         epoch: None if the loop has no epochs.
         epoch_length: In steps, if known.
         is_logged: The loop logs this step whatever the interval says.
@@ -73,7 +73,7 @@ class Pace(NamedTuple):
         )
 
     def steps_per_epoch(self, position: Position) -> float | None:
-        """As of the next step. Only its steps so far tell how often a manually stepped optimizer steps."""
+        """A manually stepped optimizer may sit out batches, so this goes by how often it has stepped."""
         share = (self.steps + 1) / max(1, position.step + 1 - self.start)
         return position.epoch_length and position.epoch_length * share
 
@@ -117,7 +117,7 @@ class Loop(ABC):
         return self.scaler.scale(torch.ones((), dtype=torch.float32, device=device_of(optimizer)))
 
     def clipping(self) -> float | None:
-        """`StepRecord.clipping` of a step that is about to return, unless the loop `finishes_steps`."""
+        """`StepRecord.clipping` for the current step. Not used if the loop `finishes_steps`."""
         return 1.0
 
     def has_begun(self, optimizer: Optimizer) -> bool:

@@ -22,13 +22,13 @@ class StepRecord:
         optimizer: The optimizer's position among the run's.
         steps_per_epoch: How many steps that optimizer takes in an epoch, if the run has epochs.
         opens_epoch: It is the optimizer's first of an epoch, or the run has none.
-        due: It is logged.
+        due: It is a logged step.
         rates_changed: An lr or a λ differs from the step before.
         applied: It was taken. A float16 scaler skips some.
         clipping: The factor by which clipping had shrunk the gradients when they were read; None if unknown.
         decays: Each parameter group's decay.
         disturbed: The groups whose weights something else has changed or replaced since the step before.
-        tensors: What each meter or check measured on the device. It is on the host by `Meter.receive`.
+        tensors: What each meter or check measured on the device. `Meter.receive` gets it on the CPU.
         notes: What else each of them must remember until then.
     """
 
@@ -88,24 +88,24 @@ class Meter:
         return present
 
     def _fresh_state(self) -> dict[str, Any]:
-        """The state before the first step, in what JSON can hold."""
+        """The state before the first step, as plain data that JSON can hold."""
         raise NotImplementedError
 
     def receive(self, record: StepRecord) -> Values:
-        """Account for a finished step, and return its values if it is due."""
+        """Account for a finished step, and return its values if it is logged."""
         raise NotImplementedError
 
     def begin(self, is_late: bool) -> None:
         """The first step of this process comes next. `is_late`: the run has had others."""
 
     def before_step(self, record: StepRecord) -> None:
-        """The optimizer is about to start on a step that is due."""
+        """The optimizer is about to start on a logged step."""
 
     def read_gradients(self, optimizer: Optimizer, scale: Tensor | None) -> None:
-        """These are the gradients of a step that is due, times `scale`. A later call replaces this one."""
+        """These are the gradients of a logged step, times `scale`. A later call replaces this one."""
 
     def before_update(self, record: StepRecord) -> None:
-        """The gradients of a step that is due have been read, and the weights are still the old ones."""
+        """The gradients of a logged step have been read, and the weights are still the old ones."""
 
     def after_step(self, record: StepRecord) -> None:
         """The weights are the new ones."""

@@ -15,7 +15,10 @@ from wdd.monitor.wrappers import device_of, is_wdds, is_zero, stepper_of
 
 
 class NormMeter(Meter):
-    """The norms of the weights and gradients, and Theorem 1's bound on the regularised gradient."""
+    """The norms of the weights, of the loss's gradient g, and of the regularised gradient g + Λθ.
+
+    When Λ jumps, the paper's Theorem 1 says that the last is at least ½·‖(the jump)·θ‖ before or after it.
+    """
 
     def __init__(self, prefix: str = "", per_layer: bool = False) -> None:
         super().__init__(prefix)
@@ -26,6 +29,7 @@ class NormMeter(Meter):
         self._gradients: dict[Optimizer, tuple[dict[str, Tensor], list[layers.Layer]]] = {}
 
     def _fresh_state(self) -> dict[str, Any]:
+        """For each optimizer: its groups' Λ at its last step, and its norms while they await the others'."""
         return {"factors": {}, "parts": {}}
 
     def read_gradients(self, optimizer: Optimizer, scale: Tensor | None) -> None:
@@ -64,7 +68,7 @@ class NormMeter(Meter):
         values = _norms(measured["groups"], scale or 1.0, factors, previous)
         if not (record.applied and scale):  # the gradients overflowed, or were clipped by an unknown factor
             del values["grad_norm/loss"], values["grad_norm/regularized"]
-        if record.opens_epoch:  # a bound belongs to its own step, and to no later epoch
+        if record.opens_epoch:  # `latest` must not carry a bound into an epoch that had none
             for tag in ("theorem1/bound", f"theorem1/bound/optimizer{key}"):
                 self.latest.pop(self.prefix + tag, None)
         if not record.rates_changed:

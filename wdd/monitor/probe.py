@@ -1,10 +1,10 @@
-"""Predicts the decay of any optimizer by stepping throwaway twins of it.
+"""Predicts the decay of any optimizer by stepping twins: throwaway copies of it around a small weight.
 
 Two twins start at θ and at −θ, and get the same gradients. Whatever the update owes to the gradient or to
 the size of the weights is the same for both, so after one step they are (1 − d)·2θ apart. The probe asks:
 
-1. With the weights put back before each step, is d one number, and how does it depend on lr and λ?
-2. With the weights left to run on, does the shrink last? MADGRAD and Lookahead undo much of it.
+1. With the weights reset before each step, is d one number, and how does it depend on lr and λ?
+2. With no reset, does the shrink last? MADGRAD and Lookahead undo much of it.
 """
 
 import random
@@ -27,16 +27,19 @@ from wdd.optim.twin import Twin, isolated, silenced
 _STEPS = 12  # past the opening steps of RAdam and AdaShift, and two of Lookahead's cycles
 _TOLERANCE = 1e-6
 _LASTING = 0.2  # Adafactor's update grows with the weights, which moves the shrink by up to this share
-# Fixed points make the rule the same whenever it is found, and powers of two keep the arithmetic exact.
+# The probe uses its own lr and λ, so that its result does not depend on where the schedule stands. Powers of
+# two keep the arithmetic exact.
 _LR, _WEIGHT_DECAY = 2.0**-4, 2.0**-3
 _RUNNING_LRS = (_LR,) * (_STEPS - 2) + (_LR / 2,) * 2  # FTRL shrinks the weights whenever lr falls
-_OTHER_POINTS = ((2.0**-14, 2.0**-3), (2.0**-7, 2.0), (1.0, 2.0**-12), (_LR, 0.0))
+_OTHER_POINTS = ((2.0**-14, 2.0**-3), (2.0**-7, 2.0), (1.0, 2.0**-12), (_LR, 0.0))  # (lr, λ)
 
 
 class _Case(NamedTuple):
+    """A test weight and its gradients. A plain decay removes the same share in every case."""
+
     weight_size: float
     gradient_size: float
-    orthogonal: bool = False  # as for a scale-invariant layer, which AdamP decays less
+    orthogonal: bool = False  # to the weight, as in a scale-invariant layer, which AdamP decays less
     rows: int = 4
 
 
@@ -50,6 +53,8 @@ _CASES = (
 
 
 class _Reading(NamedTuple):
+    """A measured d, and how far rounding may have moved it."""
+
     shrink: float
     rounding: float
 
@@ -74,7 +79,7 @@ class FittedRule(Rule):
     def name(self) -> str:
         if self.scale == 1 and self.power < 2:
             return PowerRule(self.power, self.power).name
-        return f"d = {self.scale:.4g}·{('', 'lr·', 'lr²·')[self.power]}λ"
+        return f"{self.scale:.4g}·{('', 'lr·', 'lr²·')[self.power]}weight_decay"
 
 
 class Probed(NamedTuple):
@@ -83,7 +88,7 @@ class Probed(NamedTuple):
     Attributes:
         rule: The rule, where the behaviour fits one. An optimizer may begin with steps that move nothing.
         steady: Every step removes the same share at the same settings, and no later step brings it back.
-        shadow: The kind of `Shadow` that shrinks just as the real weights do, if one does.
+        shadow: The kind of `Shadow` (one twin or two) that shrinks as the real weights do, if either does.
         idle_without_decay: At λ = 0 nothing shrinks, even if no rule fits at other λ.
         rewritten: The settings that the optimizer itself changes as it steps.
     """
@@ -197,7 +202,7 @@ class _Probe:
         return Probed(rule, shadow="single" if followable else None, idle_without_decay=idle)
 
     def _lasting_decay(self, reading: _Reading, running: list[_Reading]) -> Probed | None:
-        """The verdict, if twins that run on lose at each step what twins that are put back lose."""
+        """The verdict, if each step removes the same share with and without a reset before it."""
         direct = {lr: self._direct_shrink(lr, _WEIGHT_DECAY, _CASES[:1]) for lr in set(_RUNNING_LRS)}
         expected = [each for lr in _RUNNING_LRS if (each := direct[lr])]
         opening = 0 if reading.allows(0.0) else sum(1 for _ in takewhile(lambda r: r.allows(0.0), running))
@@ -219,7 +224,7 @@ class _Probe:
 
     def _readings(self, case: _Case, lr: float, weight_decay: float) -> Iterator[_Reading]:
         started = False
-        for start, plus, minus in self._pair(case, lr, weight_decay, put_back=True):
+        for start, plus, minus in self._pair(case, lr, weight_decay, reset=True):
             started = started or not torch.equal(plus, start)
             if not started:  # SOAP and others only gather statistics at first
                 continue
@@ -234,7 +239,7 @@ class _Probe:
             yield _Reading(0.0, rounding_error(start, start) / case.weight_size)
 
     def _power_law(self, shrink: float) -> FittedRule | None:
-        """The law through d = `shrink` at the reference point, if it holds at other points too."""
+        """The rule that gives d = `shrink` at the probe's own lr and λ, if it holds at other values too."""
         in_use = (float(self._group["lr"]), float(self._group.get("weight_decay") or 0.0))
         readings = {point: self._direct_shrink(*point, _CASES[:1]) for point in (*_OTHER_POINTS, in_use)}
         for power in (1, 0, 2):
@@ -267,7 +272,7 @@ class _Probe:
         Cautious decay, which acts only where θ and the update agree in sign, fails here. It would otherwise
         read as d/2.
         """
-        runs = [list(self._pair(_CASES[0], _LR, each, put_back=True))[-1] for each in (_WEIGHT_DECAY, 0.0)]
+        runs = [list(self._pair(_CASES[0], _LR, each, reset=True))[-1] for each in (_WEIGHT_DECAY, 0.0)]
         (start, plus, minus), (_, plain_plus, plain_minus) = runs
         update, plain = plus + minus, plain_plus + plain_minus
         rescaled = plain * (1 - share_removed(plain, update)) if plain.any() else plain
@@ -292,18 +297,16 @@ class _Probe:
     @none_if_it_raises
     def _ignores_decay(self) -> bool:
         """Whether a run ends at the same weights with λ as without."""
-        ends = [
-            list(self._pair(_CASES[0], _LR, each, put_back=False))[-1][1] for each in (_WEIGHT_DECAY, 0.0)
-        ]
+        ends = [list(self._pair(_CASES[0], _LR, each, reset=False))[-1][1] for each in (_WEIGHT_DECAY, 0.0)]
         return torch.equal(*ends)
 
     @none_if_it_raises
     def _running_shrinks(
         self, case: _Case, weight_decay: float = _WEIGHT_DECAY, only_even: bool = False
     ) -> list[_Reading] | None:
-        """The share of the twins' distance that each step removes, as they run on."""
+        """The share of the distance between the twins that each step removes, with no reset."""
         readings, before = [], None
-        for start, plus, minus in self._pair(case, _LR, weight_decay, put_back=False):
+        for start, plus, minus in self._pair(case, _LR, weight_decay, reset=False):
             before, apart = start if before is None else before, (plus - minus) / 2
             rounding = rounding_error(start, plus) / case.weight_size
             if only_even and not _unevenness(before, apart) / case.weight_size <= 4 * rounding + _TOLERANCE:
@@ -329,9 +332,7 @@ class _Probe:
             readings.append(_Reading(share_removed(before, weight), rounding_error(before, weight)))
         return _agree(readings, shrinks, tolerance)
 
-    def _pair(
-        self, case: _Case, lr: float, weight_decay: float, put_back: bool
-    ) -> Iterator[tuple[Tensor, ...]]:
+    def _pair(self, case: _Case, lr: float, weight_decay: float, reset: bool) -> Iterator[tuple[Tensor, ...]]:
         """θ, and where each step takes the twins that started at θ and at −θ."""
         start, gradients = _draw(case, self._ndim)
         twins = {sign: self._twin(sign * start, lr, weight_decay) for sign in (1, -1)}
@@ -339,10 +340,10 @@ class _Probe:
         for index, gradient in enumerate(gradients):
             ends = []
             for sign, twin in twins.items():
-                if put_back:
+                if reset:
                     twin.weight.data.copy_(sign * start)
                 # A shadow, too, gets the real optimizer's settings before each step.
-                twin.adopt(settings, lr=lr if put_back else _RUNNING_LRS[index])
+                twin.adopt(settings, lr=lr if reset else _RUNNING_LRS[index])
                 # Both twins draw the same numbers, but no two cases do: a random decay must not look steady.
                 for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
                     seed(_STEPS * _CASES.index(case) + index)

@@ -17,10 +17,10 @@ from wdd.optim import SGD
 from wdd.optim.options import Group
 from wdd.optim.twin import Settings, silenced
 
-# A rule follows lr and λ without a new probe, and schedulers that cycle momentum leave the decay alone.
+# A change in these needs no new probe: a rule takes lr and λ as inputs, and momentum does not affect d.
 _SCHEDULED = frozenset({"lr", "weight_decay", "momentum", "beta1"})
 _MOST_CHANGES = 3  # a number that has changed this often follows a schedule, and starts no more probes
-_LOOKOUTS = 4  # the most shadows that only watch whether a rule which the probe found still holds
+_MOST_CONFIRMING = 4  # shadows whose only job is to confirm that the rule which the probe found still holds
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Decay(NamedTuple):
     @property
     def share_lost(self) -> float | None:
         """The share of its size that every weight lost, where there is one such share."""
-        shrink = self.l2_share if self.rule and self.rule.in_gradient else self._evaluate("per_step")
+        shrink = self.l2_share if self.rule and self.rule.in_gradient else self.per_step
         return None if shrink and (self.cautious or self.anchored) else shrink
 
     def _evaluate(self, quantity: str) -> float | None:
@@ -99,7 +99,14 @@ class _Known:
 
 @dataclass
 class Prepared:
-    """What must be read of a group before the step changes it."""
+    """What must be read of a group before the step changes it.
+
+    Attributes:
+        active: Any of its parameters has a gradient.
+        probed: The probe's verdict, under another library's optimizer.
+        shadow_settings: The settings with which its shadow takes this step, if it has one.
+        last_steps: What a wdd optimizer reported of its previous step. A skipped step leaves it unchanged.
+    """
 
     active: bool
     probed: Probed | None = None
@@ -116,7 +123,7 @@ class DecayReader:
 
     Attributes:
         started_late: Set it if the optimizer has taken steps before this reader's first.
-        refuted: The groups whose real weights have not followed their rule.
+        refuted: The groups whose real weights have not followed the predicted decay.
     """
 
     def __init__(self, optimizer: Optimizer, state: dict[str, Any] | None = None) -> None:
@@ -139,7 +146,7 @@ class DecayReader:
         return [self._read(index, each, stepped) for index, each in enumerate(prepared)]
 
     def settle(self, prepared: list[Prepared], decays: list[Decay]) -> list[Decay]:
-        """Step the shadows, and correct the predictions by them and by what the real weights have refuted."""
+        """Step the shadows and correct the predictions by them. A refuted group's decay becomes unknown."""
         if not (self.refuted or self._known):
             return decays
         settled, has_changed = list(decays), False
@@ -152,7 +159,7 @@ class DecayReader:
                     None,
                     settled[index].rule,
                 )
-        if has_changed:  # the groups without a shadow have probably left their rule too
+        if has_changed:  # a shadow has left its rule, so the groups without one probably have too
             for index, known in self._known.items():
                 if known.probed.shadow and not known.shadow:
                     known.probed = Probed(None, idle_without_decay=True)
@@ -212,12 +219,12 @@ class DecayReader:
     def _new_shadow(self, index: int, stepper: Optimizer, probed: Probed, is_late: bool) -> Shadow | None:
         saved = self._saved_shadows.pop(str(index), None)
         if saved is None and is_late and not probed.steady:
-            return None  # it would repeat the opening steps
+            return None  # it would take the optimizer's special first steps, which the real one is past
         # A shadow costs about as much as another small parameter. With a steady rule it only looks out for a
         # later change, which torch's optimizers never make, and which a few groups are enough to show.
         group = self._optimizer.param_groups[index]
         shadows = sum(bool(known.shadow) for known in self._known.values())
-        is_covered = probed.steady and shadows >= (_LOOKOUTS if group.get("weight_decay") else 1)
+        is_covered = probed.steady and shadows >= (_MOST_CONFIRMING if group.get("weight_decay") else 1)
         if probed.rule and (is_torchs(stepper) or is_covered):
             return None
         with silenced():
@@ -241,7 +248,7 @@ class DecayReader:
             return Decay(None if group["params"] else PowerRule(1, 1), step, active)
         has_opening = isinstance(prepared.probed.rule, FittedRule) and not prepared.probed.steady
         if has_opening and not (prepared.shadow_settings or self.started_late):
-            return Decay(None, step, active)  # only a shadow can tell when the opening steps are over
+            return Decay(None, step, active)  # only a shadow can tell when the decay begins
         return Decay(_rule_of(prepared.probed, weight_decay), step, active)
 
     @staticmethod

@@ -35,6 +35,7 @@ def largest_trained(group: Group, count: int) -> list[Tensor]:
 
 
 def _lattice(param: Tensor, thinning: float) -> tuple[slice, ...]:
+    """The index into this rank's part that takes about one in `thinning` elements of the whole tensor."""
     if param.ndim < 2:
         strides = [math.ceil(thinning)] * param.ndim
     else:

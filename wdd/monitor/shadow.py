@@ -1,6 +1,7 @@
-"""A twin that takes every step beside the real optimizer, with its settings of the moment and no gradient.
+"""A shadow is a twin of the optimizer that takes every step beside it, with its current settings.
 
-What it loses is the decay, even where that changes with the optimizer's own count or is partly undone later.
+It gets no gradient, so what its weight loses is the decay. That holds even where the decay changes with the
+optimizer's own step count, or is partly undone later.
 """
 
 import base64

@@ -1,6 +1,6 @@
 """DTensors, as FSDP2 and tensor parallelism make them: this rank's part, and sums over all parts.
 
-A plain tensor is its own part. `torch.distributed.tensor` is slow to import, so it waits until it is needed.
+A plain tensor is its own part. `torch.distributed.tensor` is slow to import, so it is imported where used.
 """
 
 from typing import Any
@@ -28,7 +28,7 @@ def local_offset(tensor: Tensor) -> tuple[int, ...]:
     """The index, in the whole tensor, at which this rank's part begins."""
     if not (layout := layout_of(tensor)):
         return (0,) * tensor.ndim
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset  # no public one tells
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset  # nothing public has it
 
     return tuple(compute_local_shape_and_global_offset(tensor.shape, *layout)[1])
 

@@ -20,8 +20,8 @@ class Tracker:
     Args:
         loop: The training loop.
         optimizers: Its optimizers, without a trainer's wrappers.
-        model: What gives the parameters their names.
-        meters: What to measure. Their state is their own.
+        model: The model, for the names of its parameters.
+        meters: What to measure. The caller saves and restores their state.
         state: What `state_dict` returned in an earlier run.
     """
 
@@ -53,31 +53,30 @@ class Tracker:
             dashboard.write_layout(self.loop.writers(), [meter.prefix for meter in self.meters])
 
     def read_gradients(self, optimizer: Optimizer) -> None:
-        """Take the gradients as they are now, before clipping, for those of the optimizer's coming step."""
+        """Read the gradients of the optimizer's coming step now, before they are clipped."""
         if follower := self._followers.get(optimizer):
             follower.read_gradients()
 
     def expect_step(self, optimizer: Optimizer) -> None:
-        """The loop counts a step now, and has its gradients. A scaler may yet skip it, which no hook sees."""
+        """Announce a step whose gradients are ready. If a float16 scaler then skips it, no hook is called."""
         if follower := self._followers.get(optimizer):
             follower.expect_step()
 
-    def finish_steps(self, clipping: float | None = 1.0, skipped_too: bool = False) -> None:
-        """Send the steps that were taken on their way to the meters.
+    def finish_steps(self, clipping: float | None = 1.0) -> None:
+        """Send the batch's steps to the meters. One that was expected and not taken counts as skipped.
 
         Args:
             clipping: The factor by which the gradients had been clipped when they were read, if known.
-            skipped_too: The loop is past its steps, so one that was expected and not taken was skipped.
         """
         for follower in self._followers.values():
-            follower.finish(clipping, skipped_too)
+            follower.finish(clipping, skipped_too=True)
 
     def flush(self) -> None:
         """Bring the meters up to date, which waits for the device if a measurement is on its way."""
         self.transfers.wait()
 
     def state_dict(self) -> dict[str, Any]:
-        """The state beside the meters' own, in what JSON can hold."""
+        """The state, without that of the meters, as plain data that JSON can hold."""
         self.flush()
         optimizers = {str(each.position): each.state_dict() for each in self._followers.values()}
         return copy.deepcopy({"optimizers": optimizers, "reported": self._reported})
@@ -105,7 +104,7 @@ class Tracker:
                 meter.begin(is_late)
 
     def receive(self, record: StepRecord, findings: list[Finding]) -> None:
-        """Hand a finished step to the meters, and log it if it is due."""
+        """Hand a finished step to the meters, and log their values if it is a logged step."""
         for finding in findings:
             self._report(finding, self.meters[0].prefix, record.step)
         tags: dict[str, float] = {}

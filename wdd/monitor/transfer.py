@@ -1,4 +1,4 @@
-"""Brings tensors to the host in order, without waiting for a CUDA device."""
+"""Brings tensors to the CPU in order, without waiting for a CUDA device."""
 
 from collections import deque
 from collections.abc import Callable

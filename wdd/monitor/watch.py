@@ -41,7 +41,7 @@ def watch(
 
     Args:
         optimizer: Any torch optimizer, before or after Accelerate or Fabric has wrapped it.
-        model: What gives the `per_layer` tags their names.
+        model: The model, after whose parameters the `per_layer` tags are named.
         log: A TensorBoard `SummaryWriter`, or a function of the tags and the step, such as `wandb.log`.
         every: The number of steps between logged ones.
         per_layer: Also log each parameter's norms, relative update and angle. A logged step then holds a
@@ -98,7 +98,7 @@ class Watcher:
         self._is_closed = False
 
     def close(self) -> None:
-        """Report what only the whole run shows, and stop watching."""
+        """Stop watching, and print the findings that need the whole run, such as too weak a decay."""
         if not self._is_closed:
             self._tracker.end()
         self._stop()
@@ -107,7 +107,10 @@ class Watcher:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._stop() if kind else self.close()  # a run that failed is not a whole run
+        if kind:  # a run that failed is not judged as a whole
+            self._stop()
+        else:
+            self.close()
 
     def _stop(self) -> None:
         self._is_closed = True
@@ -136,8 +139,11 @@ class _PlainLoop(Loop):
         return has_stepped(optimizer)
 
     def clipping(self) -> float | None:
-        """Gradients that are read early may still carry a loss scale. The scaler shows itself only by calling
-        the step, which is too late for the first such reading."""
+        """None, for unknown, at the first step if its gradients were read early under a loss scale.
+
+        The user gives us no scaler. It is found on the stack when it calls the step, which is after that
+        first reading.
+        """
         if self._has_sought_scaler or not self.reads_early:
             return 1.0
         self._has_sought_scaler = True
