@@ -1,8 +1,9 @@
-"""How a timing is summarised, and what it was measured on."""
+"""How a timing is taken and summarised, and what it was measured on."""
 
 import platform
 import statistics
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,12 @@ import torch
 Figures = Iterator[tuple[str, Any]]
 
 
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
 def spread(values: Iterable[float]) -> dict[str, float]:
     ordered = sorted(values)
     summary = {"median": statistics.median(ordered), "min": ordered[0], "max": ordered[-1]}
@@ -20,7 +27,7 @@ def spread(values: Iterable[float]) -> dict[str, float]:
 
 
 def ratio(numerators: list[float], denominators: list[float]) -> dict[str, float]:
-    """Of timings taken in turn. Each round has its own ratio, so that drift in the machine cancels."""
+    """The ratio of timings taken in turn: one for each round, so that the machine's drift cancels."""
     return spread(one / other for one, other in zip(numerators, denominators, strict=True))
 
 

@@ -43,7 +43,7 @@ class Part(NamedTuple):
     read: Callable[[], Figures] = dict
 
 
-THE_PAPERS = Work(images=50_000, batch_size=512, epochs=100, sweep_epochs=20)
+FULL_SIZE = Work(images=50_000, batch_size=512, epochs=100, sweep_epochs=20)
 CUT_SHORT = Work(images=64, batch_size=32, epochs=1, sweep_epochs=1)
 _PREPARING = ("imports", "images")
 
@@ -54,9 +54,9 @@ def plan(work: Work, folder: Path) -> dict[str, Part]:
     tuned = ["-m", "benchmarks.tuned_run", work.images, work.batch_size, work.epochs]
     compiling = ["--model.compile", "true"]
 
-    def fit(name: str, limit: float, *flags: str) -> Part:
+    def fit(name: str, limit: float) -> Part:
         run = ["--config", "adamw.yaml", "--trainer.max_epochs", work.epochs, "--run_dir", folder / name]
-        return Part(["-m", "wdd", "fit", *run, *data, *flags], limit, partial(_of_fit, folder / name))
+        return Part(["-m", "wdd", "fit", *run, *data], limit, partial(_of_fit, folder / name))
 
     def sweep(name: str, limit: float, workers: int, *flags: str) -> Part:
         study = folder / f"{name}.yaml"
@@ -157,7 +157,7 @@ def _passed(part: Figures) -> bool:
 
 def check(names: list[str], out: Path, folder: Path) -> bool:
     parts: dict[str, Figures] = {}
-    work, simulation = THE_PAPERS, {}
+    work, simulation = FULL_SIZE, {}
 
     def note(name: str, figures: Figures) -> None:
         parts.setdefault(name, {}).update(figures)
@@ -191,7 +191,7 @@ def check(names: list[str], out: Path, folder: Path) -> bool:
 def main() -> int:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # which ends the part too
     with tempfile.TemporaryDirectory() as folder:
-        known = list(plan(THE_PAPERS, Path(folder)))
+        known = list(plan(FULL_SIZE, Path(folder)))
         parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
         parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(known)} (default: all)")
         parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))

@@ -1,4 +1,4 @@
-"""What a captured step costs the host, which bounds a run once the GPU is quick enough. It needs no GPU.
+"""The CPU time of a step that replays a CUDA graph, which no faster GPU can cut. It needs no GPU.
 
 The real `wdd fit` trains the paper's network through the captured path, monitors on. The graph's replay and
 the optimizer's kernels do nothing, and a batch has two images, so what is left is Lightning's and wdd's own

@@ -5,7 +5,6 @@ them watched, and the difference between their times is set against the time of 
 """
 
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,20 +15,14 @@ from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 
 import wdd
-from benchmarks.figures import spread
+from benchmarks.figures import spread, timed
 from wdd.models.cpu import speed_up
 
 _INTERVAL = 50
 
 
 class _Foreign(torch.optim.AdamW):
-    """Stands for another library's optimizer, which costs most: it is shadowed and replayed."""
-
-
-def _seconds(work: Callable[[], Any]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+    """Stands for another library's optimizer, which costs most to watch: its decay has to be measured."""
 
 
 def _overhead(
@@ -47,10 +40,10 @@ def _overhead(
     with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as writer:
         wdd.watch(watched, log=writer, every=_INTERVAL)
         for step, row in enumerate(times):
-            row[0] = _seconds(backward)
+            row[0] = timed(backward)
             # The one that goes second finds the weights in the cache.
             for column, optimizer in [(1, plain), (2, watched)][:: -1 if step % 2 else 1]:
-                row[column] = _seconds(optimizer.step)
+                row[column] = timed(optimizer.step)
             for scheduler in schedulers:
                 scheduler.step()
     passes, alone, with_monitor = times[2:].view(rounds, _INTERVAL, 3).mean(1).T
@@ -63,7 +56,7 @@ def _overhead(
 
 
 def monitors(source: str, device: str) -> dict[str, Any]:
-    """The monitor's cost on a CPU. A round is 50 steps, of which one is logged. The first step also probes.
+    """The monitor's cost on a CPU. A round is 50 steps, of which one is logged. Setting up is timed apart.
 
     The ResNet's batch of 64 is an eighth of the paper's, which makes the monitor's share larger.
     """

@@ -12,7 +12,7 @@ import wdd
 from benchmarks.figures import Figures, ratio, spread
 from tests.simulated_gpu import DEVICES_VARIABLE
 
-# A block of a transformer of this width has 12·width² weights.
+# Each transformer's width, its blocks (of 12·width² weights), and the steps in a round.
 MODELS = {"small": (64, 2, 200), "100M": (768, 14, 2)}
 ROUNDS = 7
 ADAM, SGD = partial(torch.optim.AdamW, fused=True), partial(torch.optim.SGD, momentum=0.9, fused=True)
@@ -60,8 +60,8 @@ def _seconds_a_step(optimizer: Optimizer, steps: int, device: str) -> float:
 
 
 def optimizers(source: str, device: str) -> Figures:
-    """wdd's time over torch's, so lower is better. d is 1e-4, large enough to be applied at every step."""
-    is_simulated = DEVICES_VARIABLE in os.environ  # which only tries the logic
+    """wdd's time over torch's, so lower is better. The decay is strong enough to be applied at every step."""
+    is_simulated = DEVICES_VARIABLE in os.environ  # then only this code is tried, on a tiny model
     for size, (width, blocks, steps) in ({"trial": (64, 1, 1)} if is_simulated else MODELS).items():
         params = _parameters(width, blocks, device)
         for name, makers in PAIRS.items():

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.random_images FOLDER COUNT` writes noise in CIFAR-10's shape, which times alike."""
+"""`python -m benchmarks.random_images FOLDER COUNT` writes noise in CIFAR-10's shape, to time runs on."""
 
 import io
 import sys

@@ -2,7 +2,6 @@
 
 import io
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
@@ -14,15 +13,13 @@ from torch import nn
 
 import wdd
 from benchmarks.commands import time_sweep, time_wdd
-from benchmarks.figures import Figures
+from benchmarks.figures import Figures, timed
 from tests.report.synthetic import arm, settings, write_sweep
 
 
-def _timed(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
+def _timed_quietly(work: Callable[[], object]) -> float:
     with redirect_stdout(io.StringIO()):
-        work()
-    return time.perf_counter() - began
+        return timed(work)
 
 
 def _training(tensors: int, grouped: bool) -> tuple[torch.optim.Optimizer, nn.Module]:
@@ -49,12 +46,12 @@ def _watch(tensors: int, folder: Path, grouped: bool = False) -> float:
             train()
 
     optimizer.step()
-    return _timed(train_watched) - _timed(train)
+    return _timed_quietly(train_watched) - _timed_quietly(train)
 
 
 def _audit(tensors: int, folder: Path, grouped: bool = False) -> float:
     training = _training(tensors, grouped)
-    return _timed(lambda: print(wdd.audit(*training)))
+    return _timed_quietly(lambda: print(wdd.audit(*training)))
 
 
 def _fit(epochs: int, folder: Path) -> float:
@@ -63,7 +60,7 @@ def _fit(epochs: int, folder: Path) -> float:
     flags = {"data.source": str(folder / "text"), "data.context": 8, "data.test_size": 16}
     flags |= {"model.network_args.layers": 1, "model.network_args.width": 8, "schedule.warmup_steps": 0}
     flags |= {"trainer.max_steps": epochs, "trainer.val_check_interval": 1, "run_dir": str(folder / "run")}
-    return _timed(partial(wdd.fit, "gpt.yaml", flags))
+    return _timed_quietly(partial(wdd.fit, "gpt.yaml", flags))
 
 
 def _explain(restarts: int, folder: Path) -> float:

@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import statistics
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from threading import Barrier
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks.commands import time_sweep
-from benchmarks.figures import Figures
+from benchmarks.figures import Figures, timed
 from benchmarks.training import FLOAT32, image_loop, short_epoch
 from wdd.training.process import tuned_process
 
@@ -48,9 +47,7 @@ def _warm_epoch(flags: dict[str, Any], baseline: str, threads: int, together: Ba
         loop = image_loop(baseline, flags, torch.device("cpu"))
         for _ in range(1 + EPOCHS):
             together.wait()
-            began = time.perf_counter()
-            loop.epoch()
-            seconds.append(time.perf_counter() - began)
+            seconds.append(timed(loop.epoch))
     except Exception:
         together.abort()  # or the other processes would wait for ever
         raise

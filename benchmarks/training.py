@@ -5,7 +5,6 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -17,12 +16,12 @@ from torch import nn
 
 import wdd
 from benchmarks.baselines import Plain, Tuned, TunedText
-from benchmarks.figures import Figures, ratio, spread
+from benchmarks.figures import Figures, ratio, spread, timed
 from benchmarks.fitting import fit_quietly
 from wdd.data import ImageSettings, Place, TextSettings, load_images, load_text
 from wdd.decay.rules import RULES
 
-# The arguments of each tuned loop. A case is held against the fastest of those that it names.
+# The arguments of each tuned loop. A case is compared with the fastest of those that it names.
 TUNED = {
     "tuned_eager": {},
     "tuned_compiled": {"compiled": True},
@@ -65,20 +64,13 @@ class TakeTurns(lightning.Callback):
         if trainer.current_epoch:
             self.on_train_end(trainer, pl_module)
         if self.case.denormals and trainer.current_epoch:
-            _age(trainer.optimizers[0])
+            _make_denormal(trainer.optimizers[0])
         for name, loop in self._loops.items():
-            self.seconds[name].append(_timed(loop.epoch))
+            self.seconds[name].append(timed(loop.epoch))  # it reads its score, so waits for the device
         self._began = time.perf_counter()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self.seconds["wdd"].append(time.perf_counter() - self._began)
-
-
-def _timed(epoch: Callable[[], float]) -> float:
-    """Every epoch ends by reading its test error, which waits for the device."""
-    began = time.perf_counter()
-    epoch()
-    return time.perf_counter() - began
 
 
 def _section(flags: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -118,7 +110,7 @@ def _stock_network(flags: dict[str, Any], classes: int) -> nn.Module:
 
 
 @torch.no_grad()
-def _age(optimizer: torch.optim.Optimizer) -> None:
+def _make_denormal(optimizer: torch.optim.Optimizer) -> None:
     """Make denormal the weights that have no loss gradient, and their moments, as a long L2 run does."""
     denormal = torch.tensor(1000, dtype=torch.int32).view(torch.float32)
     for param, state in optimizer.state.items():
@@ -165,7 +157,7 @@ def time_case(case: Case, source: str, device: str) -> dict[str, Any]:
 
 
 def _in_both_precisions(case: Case) -> dict[str, Case]:
-    """float32 is held against float32, and `bf16-mixed` against the fastest loop in either precision."""
+    """float32 is compared with float32, and `bf16-mixed` with the fastest loop in either precision."""
     return {"float32": case, "bfloat16": replace(case, flags=case.flags | BFLOAT16, baselines=tuple(TUNED))}
 
 

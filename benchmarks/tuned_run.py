@@ -2,14 +2,13 @@
 
 import argparse
 import json
-import time
 from functools import partial
 
 import torch
 from torchvision.models import resnet18
 
 from benchmarks.baselines import Tuned
-from benchmarks.figures import spread
+from benchmarks.figures import spread, timed
 from benchmarks.random_images import CLASSES, random_splits
 
 
@@ -24,9 +23,7 @@ def main() -> None:
     loop = Tuned(*tensors, options.batch_size, network, "cuda", compiled=options.compiled)
     seconds = []
     for _ in range(options.epochs):
-        began = time.perf_counter()
-        loop.epoch()
-        seconds.append(time.perf_counter() - began)
+        seconds.append(timed(loop.epoch))
         # After each epoch, so that a run that is cut short still has a figure. The first half is warm-up.
         print(json.dumps({"seconds_a_warm_epoch": spread(seconds[len(seconds) // 2 :])}), flush=True)
 

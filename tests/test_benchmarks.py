@@ -6,7 +6,7 @@ import os
 import pytest
 
 from benchmarks import gpu_check, scaling, sweeps
-from benchmarks.gpu_check import THE_PAPERS, Part, plan, run_part, times_as_fast_as_tuned
+from benchmarks.gpu_check import FULL_SIZE, Part, plan, run_part, times_as_fast_as_tuned
 from benchmarks.host import host
 from benchmarks.random_images import write_images
 from benchmarks.training import Case, TakeTurns, short_epoch, time_case
@@ -72,7 +72,7 @@ def test_a_part_gives_its_figure_before_it_ends_in_any_way(ending, limit, status
 
 
 def test_the_gpu_check_times_the_default_first_and_compiles_last(tmp_path):
-    parts = plan(THE_PAPERS, tmp_path)
+    parts = plan(FULL_SIZE, tmp_path)
     assert list(parts)[:3] == ["imports", "images", "fit"]
     compiles = [
         {"--compiled", "--model.compile", "compiled"} & set(each.arguments) for each in parts.values()
@@ -97,6 +97,6 @@ def test_wdd_is_held_against_the_faster_tuned_loop_that_finished():
         "sweep": {"status": "passed", "runs_an_hour": 1500},
         "tuned_compiled": {"status": "timed out", "seconds": 30},
     }
-    assert times_as_fast_as_tuned(parts, THE_PAPERS) == {"against": ["tuned_eager"], "fit": 2, "sweep": 3}
+    assert times_as_fast_as_tuned(parts, FULL_SIZE) == {"against": ["tuned_eager"], "fit": 2, "sweep": 3}
     parts["tuned_compiled"] = {"status": "passed", "seconds": 90, "seconds_a_warm_epoch": {"median": 0.18}}
-    assert times_as_fast_as_tuned(parts, THE_PAPERS).items() >= {"fit": 2, "sweep": 1.5}.items()
+    assert times_as_fast_as_tuned(parts, FULL_SIZE).items() >= {"fit": 2, "sweep": 1.5}.items()

@@ -133,11 +133,11 @@ def test_format_1_runs_join_new_ones_unless_their_mathematics_or_code_may_differ
     old, new = {"code": None}, {"code": {"net.py": "1"}}
     runs = study(tmp_path / "same", arm("a", BASE, old), arm("b", WORSE, new, lr=0.1))
     assert len(report.compare(runs)) == 1
-    assert "check net.py for edits since: 4 runs" in report.conclusions(runs)
+    assert "check that net.py did not change after it trained 4 runs" in report.conclusions(runs)
     changed = arm("b", WORSE, old, lr=0.1, format_1_mathematics=True)
     runs = study(tmp_path / "changed", arm("a", BASE, old), changed, arm("c", BASE, lr=0.2))
     assert rows(report.compare(runs), "experiment", "method") == [
-        ("changed (wdd's mathematics = format 1)", "b"),
+        ("changed (wdd's mathematics = as in 0.1.0)", "b"),
         ("changed (wdd's mathematics = current)", "c"),
     ]
     edited = arm("c", BASE, {"code": {"net.py": "2"}}, lr=0.2)
@@ -200,7 +200,7 @@ def test_a_logged_loss_picks_the_best_setting_and_any_other_tag_is_read_at_the_t
 def test_a_run_that_lacks_the_tag_is_left_out_and_has_not_diverged(tmp_path):
     runs = study(tmp_path, arm("a", BASE, {"logged": {"val/loss": 1}}), arm("b", BASE, lr=0.1))
     assert rows(report.cells(runs, metric="val/loss"), "seeds", "diverged") == [(4, 0), (0, 0)]
-    assert "for want of a finite val loss: 4 runs" in report.conclusions(runs, metric="val/loss")
+    assert "with no finite val loss logged: 4 runs" in report.conclusions(runs, metric="val/loss")
 
 
 def test_the_share_kept_is_what_the_runs_applied(tmp_path):
@@ -262,6 +262,41 @@ def test_a_tie_where_decay_is_negligible_is_called_that(tmp_path):
     assert text.endswith("perform alike, is not tested, since decay is negligible.")
     schedules = arm("a", BASE, weight_decay=0), arm("b", BASE, weight_decay=0, schedule__shape="constant")
     assert "decay" not in report.conclusions(study(tmp_path / "schedules", *schedules))
+
+
+TEN_CLASSES = {"data_facts": {"classes": list("0123456789")}}
+OF_65_TOKENS = TEXT | {"data_facts": {"vocab_size": 65}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "first", "second", "verdict"),
+    [
+        (TEN_CLASSES, 0.9, 0.897, "no verdict"),
+        (TEN_CLASSES, 0.88, 0.88, "equivalent"),
+        (TEN_CLASSES, 0.5, 0.9, "different"),
+        (TEN_CLASSES, None, 0.9, "different"),
+        (OF_65_TOKENS, np.log(65), np.log(65), "no verdict"),
+        (OF_65_TOKENS, 5.0, 5.0, "equivalent"),
+        ({}, 0.9, 0.9, "equivalent"),
+    ],
+)
+def test_a_tie_in_which_nothing_was_learned_is_no_evidence(tmp_path, fields, first, second, verdict):
+    a, b = ([score and score + seed / 10_000 for seed in range(3)] for score in (first, second))
+    runs = study(tmp_path, arm("a", a), arm("b", b, lr=0.1), **fields)
+    assert report.compare(runs)["verdict"].tolist() == [verdict]
+    said = "b cannot be judged against a: neither does better than guessing."
+    assert (report.conclusions(runs) == said) == (verdict == "no verdict")
+
+
+def test_ties_at_negligible_decay_and_at_chance_do_not_test_the_first_claim(tmp_path):
+    arms = [
+        arm(name, scores, decay=decay, weight_decay=weight_decay)
+        for name, decay in (("adamw", "decoupled"), ("adamw_fwd", "fixed"))
+        for weight_decay, scores in ((1e-5, BASE), (30, [0.9] * 4))
+    ]
+    text = report.conclusions(study(tmp_path, *arms, **TEN_CLASSES))
+    assert text.startswith("Fixed decay is no different from AdamW at λ = 1e-5. ")
+    assert "perform alike, is not tested" in text
 
 
 @pytest.mark.parametrize(

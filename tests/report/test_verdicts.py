@@ -9,6 +9,7 @@ import pytest
 import wdd
 from tests.report.synthetic import settings, write_run, write_sweep
 from wdd import report
+from wdd.cli import main
 from wdd.errors import InputError
 
 LUCK = (0.0, 0.021, -0.013)
@@ -173,12 +174,14 @@ def test_the_best_setting_counts_divergence_and_gives_a_command(tmp_path):
     assert shlex.split(best["command"]) == ["wdd", "fit", "--config", config, "--optimizer.lr", "0.003125"]
 
 
-def test_validation_error_chooses_and_test_error_scores(tmp_path):
+def test_validation_error_chooses_and_test_error_scores(tmp_path, capsys):
     for seed in range(3):
         write_run(tmp_path / f"a{seed}", settings(lr=0.1, seed=seed), 0.1, final_val_error=0.4)
         write_run(tmp_path / f"b{seed}", settings(lr=0.2, seed=seed), 0.2, final_val_error=0.3)
     (best,) = report.best_settings(wdd.load_runs(tmp_path)).to_dict("records")
     assert [best["optimizer.lr"], best["error"], best["held_out"]] == pytest.approx([0.2, 0.2, 0.2])
+    assert main(["report", str(tmp_path), "--figures", "0"]) == 0
+    assert f"the best mean validation error (AdamW):\n  {best['command']}\n" in capsys.readouterr().out
 
 
 def test_the_lowest_error_is_an_option(tmp_path):

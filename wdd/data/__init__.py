@@ -7,20 +7,17 @@ from typing import TYPE_CHECKING, Any
 from wdd.data.settings import ImageSettings, TextSettings, steps_per_epoch
 
 if TYPE_CHECKING:
-    from wdd.data.base import Batch, Batches, Data, HeldOutBatches, Place
+    from wdd.data.base import Batch, Data, Place
     from wdd.data.images.batches import EvalBatches, TrainBatches
-    from wdd.data.images.load import ImageData, load_images
+    from wdd.data.images.load import load_images
     from wdd.data.tensors import TensorData
     from wdd.data.text import TextData, load_text
 
 __all__ = [
     "Batch",
-    "Batches",
     "Data",
     "DataSettings",
     "EvalBatches",
-    "HeldOutBatches",
-    "ImageData",
     "ImageSettings",
     "Place",
     "TensorData",
@@ -38,9 +35,9 @@ DataSettings = ImageSettings
 
 # These load on first use, so that the settings need no torch.
 _HOMES = {
-    "base": ("Batch", "Batches", "Data", "HeldOutBatches", "Place"),
+    "base": ("Batch", "Data", "Place"),
     "images.batches": ("EvalBatches", "TrainBatches"),
-    "images.load": ("ImageData", "load_images"),
+    "images.load": ("load_images",),
     "tensors": ("TensorData",),
     "text": ("TextData", "load_text"),
 }

@@ -1,4 +1,4 @@
-"""What training knows of any data."""
+"""The interface through which training reads any data. A rank is one of a run's processes, as in DDP."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator

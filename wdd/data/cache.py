@@ -29,7 +29,7 @@ def user_path(path: str) -> Path:
 
 @contextmanager
 def cache_folder(chosen: str | None) -> Iterator[Path]:
-    """Yield the cache folder. Readers report their own files' errors, so any other is the cache's."""
+    """Yield the cache folder. An OSError is blamed on it, since a source's readers catch their own."""
     folder = user_path(chosen or os.environ.get("WDD_CACHE_DIR") or platformdirs.user_cache_dir("wdd"))
     try:
         yield folder

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from wdd.errors import require
 
+# The most of a device's free memory that one split may take.
 # The rest is for the model, its activations, the other splits and a sweep's other runs.
 DEVICE_SHARE = 0.25
 

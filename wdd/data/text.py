@@ -24,7 +24,7 @@ from wdd.errors import InputError, require
 
 _TOKEN = np.dtype("<u2")
 _TOKEN_FILES = ("train.bin", "val.bin")
-# Of memory for each byte of a UTF-8 file, while it is turned into tokens.
+# The bytes of memory that each byte of a UTF-8 file takes while it is turned into tokens.
 _BYTES_WHILE_READING = 10
 
 
@@ -213,7 +213,7 @@ def _code_points(text: str) -> np.ndarray:
 
 
 def _map_tokens(path: Path, cache_dir: str | None) -> Tokens:
-    """Map a file of 16-bit tokens. It is read through only when the cache does not know it as it is now."""
+    """Map a file of 16-bit tokens. It is read through, for its checksum, only if it is new or changed."""
     with _reading(path), path.open("rb") as file:
         states = file_states([path])
         require(states[0].size, f"{path} is empty.")

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 def fastest_layout(network: nn.Module, images: Tensor) -> torch.memory_format:
-    """Channels-last, if a copy of the network can take two of these images so, in training and evaluation."""
+    """Channels-last, unless a copy of the network fails on two such images, in training or evaluation."""
     images = images[:2].contiguous(memory_format=torch.channels_last)
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():

@@ -6,7 +6,7 @@ Their other arguments are the options of `wdd report`:
 - `margin`: the smallest gap that matters. Errors and their gaps are fractions, so 0.01 is one point.
 - `baseline`: the name of the method that the others are compared with.
 - `labels`: a name to show for any method, by its own name.
-- `width`: a figure's, in inches. Figures follow matplotlib's current style.
+- `width`: a figure's width in inches. Figures follow matplotlib's current style.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -51,8 +51,9 @@ def compare(
     table = frame("comparisons", analyses)
     require(
         len(table) or not method,
-        f"{method} cannot be compared with {baseline or 'the first arm'}: it must be another method of the "
-        f"same experiment, and the experiments are {'; '.join(each.experiment.title for each in analyses)}",
+        f"{method} cannot be compared with {baseline or 'the first method'}: it must be another method of "
+        "the same experiment, and the experiments are "
+        + "; ".join(each.experiment.title for each in analyses),
     )
     return table
 
@@ -78,7 +79,7 @@ def verdicts(runs: "Runs", *, metric: str = "final", margin: float | None = None
 
 
 def separability(runs: "Runs", *, metric: str = "final", margin: float | None = None) -> "DataFrame":
-    """A row for each method's grid: the slope of its valley, and the score lost by tuning one at a time."""
+    """A row for each method and pair of tuned settings: whether the two can be tuned one at a time."""
     return _frame("separability", runs, metric, margin)
 
 

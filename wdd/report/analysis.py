@@ -1,4 +1,10 @@
-"""Everything that the report finds in one experiment."""
+"""Everything that the report finds in one experiment.
+
+A report is made in this order. `entries` reads the runs. `sorting` and `experiments` arrange them into the
+classes of `grid`, which defines the words that the other files use. `comparison`, `claims` and `tuning` work
+out the findings that are gathered here. `answer`, `tables`, `frames` and `figures` present them, and `output`
+writes the files.
+"""
 
 import shlex
 from collections.abc import Iterator
@@ -20,7 +26,13 @@ MOST_LEADS = 4
 
 @dataclass(frozen=True)
 class Separability:
-    """How a method's two axes interact. `columns` is how many x the slope rests on."""
+    """Whether a method's two axes can be tuned one at a time.
+
+    Attributes:
+        slope: Of the best log y against log x.
+        columns: How many values of x the slope was fitted to.
+        loss: The score given up by tuning one axis and then the other.
+    """
 
     plane: Plane
     slope: Estimate
@@ -44,7 +56,7 @@ class Best:
 
     @property
     def edges(self) -> dict[str, str]:
-        """The axes on whose edge the best cell lies, each with "lowest" or "highest". 0 is no edge."""
+        """The axes on which the best value is the "lowest" or "highest" tried. Nothing lies below a 0."""
         edges = {}
         for flag, value in self.method.best.point.items():
             tried = [cell.point[flag] for cell in self.method.along(flag)]
@@ -59,7 +71,7 @@ class Best:
         if flag in self.flat_axes:
             return "all score alike, so try a wider range"
         if flag == WEIGHT_DECAY and self.method.best.negligible:
-            return "it hardly decays, so try one between it and the next"
+            return "that λ hardly shrinks the weights, so try one between it and the next"
         return f"try a lower {symbol(flag)}"
 
 
@@ -109,13 +121,13 @@ def _analyse(experiment: Experiment, question: Question, root: Path) -> Analysis
 
 
 def _leads(comparisons: list[Comparison], claims: list[Claim]) -> list[Comparison]:
-    """The user's own methods come first. The paper's methods are compared as the paper pairs them."""
-    papers = [claim.comparison for claim in claims if claim.number == 1]
+    """The comparisons to open with: those of the user's own methods, then the pairs of the paper's claims."""
+    of_claims = [claim.comparison for claim in claims if claim.number == 1]
     for pair in (claim.comparison for claim in claims if claim.number == 2):
         # The same way round as in the table of comparisons, if it is there.
-        papers.append(next((each for each in comparisons if each.methods == pair.methods), pair))
-    covered = {method for comparison in papers for method in comparison.methods}
-    return [comparison for comparison in comparisons if not comparison.methods <= covered] + papers
+        of_claims.append(next((each for each in comparisons if each.methods == pair.methods), pair))
+    covered = {method for comparison in of_claims for method in comparison.methods}
+    return [comparison for comparison in comparisons if not comparison.methods <= covered] + of_claims
 
 
 def _separability(experiment: Experiment) -> Iterator[Separability]:
@@ -137,7 +149,7 @@ def _best(experiment: Experiment, root: Path) -> Iterator[Best]:
 
 
 def _command(method: Method, run: RunFolder) -> str:
-    """The run's config is enough to repeat it. The flags show the reader what was tuned."""
+    """A command that repeats the run. Its config is enough, and the flags only show what was tuned."""
     words = ["wdd", "fit", "--config", str(run.config)]
     for flag, value in method.held().items():
         is_wrapped = flag == LR and "optimizer.optimizer" in method.settings

@@ -7,7 +7,7 @@ from wdd.decay.wording import count
 from wdd.report.analysis import Analysis
 from wdd.report.claims import Claim
 from wdd.report.comparison import NEGLIGIBLE, Comparison, Gap, outlook
-from wdd.report.grid import Experiment
+from wdd.report.grid import WEIGHT_DECAY, Experiment
 from wdd.report.sorting import differences, group
 from wdd.report.wording import describe, listed, setting, symbol
 from wdd.runs.tables import Runs
@@ -69,15 +69,17 @@ def not_ended(runs: Runs, analyses: list[Analysis]) -> str:
     """A notice of the runs that have no result, unless the experiments already say that they await them."""
     awaited = len({*runs.planned["run"], *runs.unfinished} - {*runs.summary["run"]})
     is_said = awaited <= sum(analysis.experiment.pending for analysis in analyses)
-    return "" if is_said else f"Not ended, and left out: {count(awaited, 'run')}."
+    return "" if is_said else f"Unfinished, and so left out: {count(awaited, 'run')}."
 
 
 def key_to_verdicts(experiment: Experiment) -> str:
+    """What the verdicts mean, and λ if the sentences can mention it."""
     metric = experiment.metric
+    tunes_decay = any(WEIGHT_DECAY in method.axes for method in experiment.methods)
     return (
         f"“No different” means within {_of_metric(experiment, experiment.margin)}, and "
         f"{'“better” or “worse”' if metric.lower_is_better else '“lower” or “higher”'} means beyond that, "
-        "with 95% confidence."
+        f"with 95% confidence.{' λ is the weight_decay setting.' if tunes_decay else ''}"
     )
 
 
@@ -105,7 +107,7 @@ def _sentences(comparison: Comparison, by_setting_first: bool) -> list[str]:
 
 
 def _how_tuned(comparison: Comparison) -> str:
-    """It names the axes, since "at its best" alone would suggest that lr was tuned too."""
+    """As in "each at its best λ". Without the axes' names, a reader would assume that lr was tuned too."""
     sides = (comparison.method, comparison.baseline)
     own, other = (
         f"at its best {listed(map(symbol, side.axes))}" if side.axes else "untuned" for side in sides
@@ -127,7 +129,7 @@ def _verdict(gap: Gap, opening: str = "") -> list[str]:
         return [f"{subject} is {gap.reading} than {baseline} ({_size(gap)})."]
     if gap.verdict == "no verdict":
         unjudged = f"{subject} cannot be judged against {baseline}"
-        if gap.difference.seeds == 1 and not any(gap.diverged):
+        if gap.difference.seeds == 1 and not any(gap.diverged) and not gap.at_chance:
             return [f"{unjudged} on one seed.", f"{_so_far(gap)}: run at least three seeds."]
         return [f"{unjudged}: {_divergence(gap) or gap.remarks[0]}."]
     if gap.has_clear_sign and not any(gap.diverged):

@@ -92,7 +92,7 @@ def judge_claims(experiment: Experiment) -> list[Claim]:
         gaps = [*parts, at_best] if comparison.is_tuned else parts
         if gaps:
             overall, *details = [_overall(parts), *gaps] if len(parts) > 1 else gaps
-            scored = [gap for gap in parts or gaps if gap.difference.seeds]
+            scored = [gap for gap in parts or gaps if gap.difference.seeds and not gap.at_chance]
             is_idle = overall.verdict == "equivalent" and all(gap.is_negligible for gap in scored)
             untested = NEGLIGIBLE if is_idle else ""
             claims.append(_claim(1, Comparison(at_best, parts), overall, details, untested))
@@ -127,7 +127,7 @@ def _nothing_to_tune(gap: Gap) -> str:
 
 
 def _overall(parts: list[Gap]) -> Gap:
-    """Different if any part is, and equivalent if all are. It quotes the deciding part."""
+    """All settings' verdict: different if any is, equivalent if all are. It quotes the deciding one."""
     deciding = max(parts, key=lambda part: part.weight)
     tally = [part.verdict for part in parts]
     awaits_seeds = any(
@@ -192,7 +192,7 @@ def _same_but_rule(one: Method, other: Method) -> bool:
     def agree(flag: str) -> bool:
         values = [method.constants.get(flag) for method in (one, other)]
         if flag.startswith("optimizer.") and None in values:
-            # Only one of the two classes takes this argument, which must then be switched off.
+            # Only one of the two classes takes this argument, so it must be off. "zero" is `decay_toward`'s.
             return not any(values) or "zero" in values
         return values[0] == values[1]
 

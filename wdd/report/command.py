@@ -55,7 +55,9 @@ def _parse(argv: list[str]) -> Namespace:
     parser.add_argument("dir", type=Path, metavar="DIR", help="a run, a sweep, or a folder of both")
     parser.add_argument("--out", type=Path, metavar="DIR", help="where to write (default: DIR/report)")
     parser.add_argument(
-        "--baseline", metavar="NAME", help="compare every other method with this one (default: the first arm)"
+        "--baseline",
+        metavar="NAME",
+        help="compare every other method with this one (default: the first that the study lists)",
     )
     parser.add_argument(
         "--metric",
@@ -77,7 +79,7 @@ def _parse(argv: list[str]) -> Namespace:
         metavar="N",
         help="draw figures for the N largest experiments (default: %(default)s)",
     )
-    parser.add_argument("--width", type=float, metavar="INCHES", help="of every figure, such as 3.25")
+    parser.add_argument("--width", type=float, metavar="INCHES", help="every figure's width, such as 3.25")
     parser.add_argument(
         "--style", action="append", default=[], metavar="NAME", help="a matplotlib style, or a style file"
     )
@@ -109,7 +111,9 @@ def _print_answer(analysis: "Analysis", titled: bool) -> None:
     for paragraph in as_text(analysis, titled):
         print(textwrap.fill(paragraph, columns, break_on_hyphens=False, break_long_words=False), end="\n\n")
     if analysis.comparisons:
-        print(f"Gaps in {metric.name}{', in points' if metric.is_error else ''}, with 95% intervals:")
+        print(
+            f"Gaps in {metric.name}{', in percentage points' if metric.is_error else ''}, with 95% intervals:"
+        )
         for comparison in analysis.comparisons:
             gap = comparison.at_best
             print(
@@ -120,5 +124,7 @@ def _print_answer(analysis: "Analysis", titled: bool) -> None:
     if analysis.claims:
         print(f"The paper is “{PAPER}”.")
     for best in analysis.best[:1]:
-        print(f"Repeat the best run: {one_line(best.command)}")
+        method = best.method
+        print(f"To repeat the setting with the best mean {method.chosen_on} ({method.title}):")
+        print(f"  {one_line(best.command)}")
     print()

@@ -29,6 +29,8 @@ class Gap:
         cells: The two cells, where it compares one setting.
         axes: The two axes, where it compares what tuning them one at a time loses.
         comparisons: How many intervals must hold together, this one included.
+        may_be_equivalent: False where a small gap would not show that the two are alike.
+        at_chance: Whether every run that was scored, on both sides, did no better than guessing.
     """
 
     experiment: Experiment
@@ -43,6 +45,7 @@ class Gap:
     comparisons: int = 1
     remarks: tuple[str, ...] = ()
     may_be_equivalent: bool = True
+    at_chance: bool = False
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -50,6 +53,8 @@ class Gap:
 
     @property
     def verdict(self) -> Verdict:
+        if self.at_chance:  # any two networks that learn nothing tie
+            return "no verdict"
         verdict = read_against(self.interval, self.experiment.margin)
         return "inconclusive" if verdict == "equivalent" and not self.may_be_equivalent else verdict
 
@@ -90,7 +95,7 @@ class Gap:
 
     @property
     def weight(self) -> tuple[int, bool, float]:
-        """A sort key under which the gap that tells most comes last."""
+        """A sort key that puts last the gap most worth quoting: the largest real difference, if any."""
         rank = ["no verdict", "equivalent", "inconclusive", "different"].index(self.verdict)
         return rank, not any(self.diverged), abs(self.difference.mean) if rank else 0
 
@@ -179,7 +184,7 @@ def compare_tuning(experiment: Experiment, method: Method, baseline: Method) -> 
 
 
 def outlook(gaps: list[Gap]) -> str:
-    """How many seeds may decide some inconclusive gaps: all of them, or else the easiest."""
+    """How many seeds may decide these inconclusive gaps or, if some are beyond reach, the easiest one."""
     needed = sorted((gap.seeds_needed, gap.scope) for gap in gaps if gap.seeds_needed)
     if not needed:
         return f"even {_MOST_SEEDS} seeds per method may not decide it"
@@ -188,7 +193,7 @@ def outlook(gaps: list[Gap]) -> str:
 
 
 def jointly(gaps: list[Gap], among: list[Gap] | None = None) -> list[Gap]:
-    """The gaps, with intervals so wide that all those `among` (by default, all these) hold together."""
+    """The gaps, widened so that every interval `among` (by default, these) is right with 95% confidence."""
     comparisons = max(1, sum(gap.difference.seeds > 1 for gap in among or gaps))
     return [replace(gap, comparisons=comparisons) for gap in gaps]
 
@@ -210,13 +215,17 @@ def _gap(
         return replace(gap, remarks=("every run of both diverged",))
     first, second = map(one_at_a_time_loss, planes, sides) if planes else (side.outcome() for side in sides)
     lost, baseline_lost = (int(side.diverged[side.chosen].sum()) for side in sides)
+    at_chance = all(side.at_chance[side.chosen].all() for side in sides)
+    remarks = ["neither does better than guessing"] if at_chance else []
+    remarks += [*_grid_remarks(method, grids[0], sides[0]), *_grid_remarks(baseline, grids[1], sides[1])]
     return replace(
         gap,
         difference=first.minus(second, experiment.spread_of_ties),
         values=(float(first.held_out.mean()), float(second.held_out.mean())),
         diverged=(lost, baseline_lost),
-        remarks=(*_grid_remarks(method, grids[0], sides[0]), *_grid_remarks(baseline, grids[1], sides[1])),
+        remarks=tuple(remarks),
         may_be_equivalent=not lost + baseline_lost,  # two diverged runs tie, but are not alike
+        at_chance=at_chance,
     )
 
 

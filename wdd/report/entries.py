@@ -1,4 +1,4 @@
-"""What a report reads of each run, ended or only planned."""
+"""What a report reads of each run, ended or only planned. A "format 1" run is one that wdd 0.1.0 stored."""
 
 import math
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ class Ending:
         score: Its value of `metric`.
         ranking: Its value of `metric.ranking`.
         validation: The same on the validation split.
+        kept: The share of each weight that its decay alone would have left, if that is known.
+        classes: How many classes or tokens its network chose among, or 0 if it recorded none.
         code: The digest of each file of the user's that it ran. None for format 1, which has no record.
         harmless_edits: The files whose edits the user has declared harmless.
         old_mathematics: Whether it is a format 1 run that this release would train differently.
@@ -37,6 +39,7 @@ class Ending:
     ranking: float
     validation: float
     kept: float | None
+    classes: int
     counts_steps: bool
     length: str
     task: str
@@ -110,7 +113,7 @@ def _ending(row: _Row, runs: Runs, metric: Metric) -> Ending:
         validation = row.get("final_val_error", math.nan) if name == "error" else logged(f"val/{name}")
     diverged = row["status"] == "diverged" or not math.isfinite(row.get("final_test_metric", math.nan))
     diverged |= score(metric.ranking) == math.inf
-    epochs = row["steps"] / row["steps_per_epoch"]
+    epochs, facts = row["steps"] / row["steps_per_epoch"], row["data_facts"]
     return Ending(
         metric=metric,
         diverged=diverged,
@@ -118,6 +121,7 @@ def _ending(row: _Row, runs: Runs, metric: Metric) -> Ending:
         ranking=score(metric.ranking),
         validation=validation,
         kept=None if diverged else _kept(row),
+        classes=len(facts.get("classes", ())) or facts.get("vocab_size", 0),
         counts_steps=row["counts_steps"],
         length=count(row["steps"], "step") if row["counts_steps"] else count(epochs, "epoch"),
         task=row["task"],
@@ -140,7 +144,7 @@ def _kept(row: _Row) -> float | None:
     """The share of a weight that the run's decay kept, if one figure says it for all the decayed weights."""
     if any(_decays_apart(row, f"groups.{name}") for name in row.get("groups", ())):
         return None
-    # L2 records no share, even at a λ of 0 that nothing can raise.
+    # An L2 run records no share. If its λ is 0, and no schedule or callback can raise that, it kept all.
     stays_0 = (
         row.get(WEIGHT_DECAY) == 0 and not row.get("decay_schedule.final") and "trainer.callbacks" not in row
     )

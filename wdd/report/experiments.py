@@ -59,7 +59,7 @@ def find_experiments(runs: Runs, question: Question) -> list[Experiment]:
 
 
 def _what_sets_apart(sets: list[Comparable]) -> Iterator[str]:
-    """For each set of a study, the conditions, data and code in which it differs from the others."""
+    """For each of a study's sets of comparable runs, the conditions, data and code that the others lack."""
     facts = []
     for comparable in sets:
         ending = next(entry.ending for entry in comparable.entries if entry.ending)
@@ -81,7 +81,8 @@ def _experiment(
     worst_guide = metric.ranking.of_diverged(filter(math.isfinite, guides))
 
     def method_key(entry: Entry) -> str:
-        # A sweep's arms are its methods. A plain fit's name may be only a note, unless the user asks for it.
+        # In a sweep each name is a method. Outside one a name may be only a note, so it sets a run apart only
+        # if the user asks for it.
         is_arm = entry.study or entry.name in (question.baseline, question.method)
         return key([entry.name if is_arm else "", _split(entry, axes)[1]])
 
@@ -121,7 +122,8 @@ def _method(
         if ending.diverged:
             return Run(folder, True, worst_score, worst_guide, worst_guide)
         guide = ending.validation if has_validation else ending.ranking
-        return Run(folder, False, ending.score, ending.ranking, guide, ending.kept)
+        at_chance = ending.classes > 1 and metric.is_chance(ending.score, ending.classes)
+        return Run(folder, False, ending.score, ending.ranking, guide, ending.kept, at_chance)
 
     cells = []
     for point, members in sorted(group(entries, lambda entry: tuple(_split(entry, axes)[0].items())).items()):
@@ -149,15 +151,15 @@ def _notices(experiment: Experiment, entries: list[Entry], worst_score: float) -
     metric, used = experiment.metric, {run.folder for run in experiment.runs}
     endings = {entry.folder: entry.ending for entry in entries if entry.ending}
     if experiment.pending:
-        yield f"Provisional: this study awaits {count(experiment.pending, 'run')}."
+        yield f"These results are provisional: the study still awaits {count(experiment.pending, 'run')}."
     if metric.option == "lowest":
-        yield "Each run is scored at its best moment, which is selected on the test set."
+        yield "Each run is scored at its best moment. That is selected on the test set, so it is optimistic."
     if diverged := sum(run.diverged for run in experiment.runs):
         yield f"{count(diverged, 'run')} diverged."
         if metric.lower_is_better and diverged < len(used):
-            yield f"Each counts as {metric.value(worst_score)} {metric.name}, which no finished run exceeds."
+            yield f"Each counts as {metric.value(worst_score)} {metric.name}, so that it ranks last."
     if unscored := [folder for folder, ending in endings.items() if not _is_scored(ending)]:
-        yield f"Left out, for want of a finite {metric.name}: {_some(unscored)}."
+        yield f"Left out, with no finite {metric.name} logged: {_some(unscored)}."
     if repeats := [folder for folder, ending in endings.items() if _is_scored(ending) and folder not in used]:
         alike = group(entries, run_key).values()
         scores = ([entry.ending.score for entry in same if entry.ending] for same in alike)
@@ -169,7 +171,10 @@ def _notices(experiment: Experiment, entries: list[Entry], worst_score: float) -
         yield f"Some runs predate an edit to {listed(edited)} that was declared harmless."
     files = sorted({one_line(file) for ending in endings.values() for file in ending.code or ()})
     if files and (unrecorded := [folder for folder, ending in endings.items() if ending.code is None]):
-        yield f"No record of code, so check {listed(files)} for edits since: {_some(unrecorded)}."
+        yield (
+            f"wdd 0.1.0 kept no record of your code, so check that {listed(files)} did not change after it "
+            f"trained {_some(unrecorded)}."
+        )
 
 
 def _some(folders: list[str]) -> str:

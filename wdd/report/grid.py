@@ -1,4 +1,8 @@
-"""What the report compares: an experiment has methods, a method has cells, and a cell has a run per seed."""
+"""What the report compares: an experiment has methods, a method has cells, and a cell has a run per seed.
+
+A method is one way to train, such as AdamW. An axis is a numeric flag that it is tuned on, such as the
+learning rate or the weight decay λ. A cell is one choice of a value on each axis.
+"""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +17,7 @@ from wdd.decay.rules import Rule
 from wdd.report.metric import Metric
 
 LR = "optimizer.lr"
-WRAPPED_LR = "optimizer.optimizer.lr"  # where `wdd.Decayed` has it; a report calls it `LR` too
+WRAPPED_LR = "optimizer.optimizer.lr"  # the lr inside `wdd.Decayed`, which a report reads as `LR`
 WEIGHT_DECAY = "optimizer.weight_decay"
 NEGLIGIBLE_SHRINK = 0.01
 
@@ -28,6 +32,7 @@ class Run:
             a better one.
         guide: The value by which settings are chosen: `ranking`, on the validation split if there is one.
         kept: The share of a weight that the decay which it applied would keep, if that is known.
+        at_chance: Whether it finished with the score that guessing gets.
     """
 
     folder: str
@@ -36,6 +41,7 @@ class Run:
     ranking: float
     guide: float
     kept: float | None = None
+    at_chance: bool = False
 
 
 @dataclass(eq=False)
@@ -79,12 +85,12 @@ class Method:
 
     Attributes:
         names: Its runs' names. Plain fits of one method may have several.
-        settings: Its flags that are no axis.
+        settings: Its flags, other than the axes.
         rule: Its decay rule, unless that is a user's class.
-        chosen_on: What its runs' guides are, in words.
+        chosen_on: The score by which its best cell is chosen, such as "validation error".
         label: A unique name made from `names`, for CSV files and `--baseline`.
-        known_as: The name that readers know it by.
-        title: The name that they see: `known_as`, unless the user chose another.
+        known_as: Its usual name, such as "AdamW" for the shipped config `adamw`.
+        title: The name on the page: `known_as`, unless the user chose another.
     """
 
     names: list[str]
@@ -128,12 +134,12 @@ class Method:
         return [c for c in self.cells if c.point.keys() == flags and held.items() <= c.point.items()]
 
     def held(self, *axes: str, through: Cell | None = None) -> dict[str, float]:
-        """Where `along` holds this method's other axes."""
+        """The values of this method's other axes in the cells that `along` gives."""
         point = (through or self.best).point
         return {flag: value for flag, value in point.items() if flag in self.axes and flag not in axes}
 
     def planes(self) -> Iterator["Plane"]:
-        """The first axis (lr, if it varies) against each other one, where they form a grid."""
+        """The first axis (lr, if it varies) against each other one, where most pairs have a cell."""
         for other in self.axes[1:]:
             plane = Plane(self, self.axes[0], other, self.along(self.axes[0], other))
             if min(plane.shape) > 1 and 2 * len(plane.cells) > math.prod(plane.shape):

@@ -10,6 +10,7 @@ from wdd.report.wording import MISSING, one_line, signed
 
 _SPLITS = ("train", "val", "test")
 _ONE_POINT = 0.01
+_NEAR_CHANCE = 0.01  # as a share of the score that guessing gets
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,20 @@ class Metric:
             return 1.0
         scores = list(finished)
         return max(scores, default=0) + (max(map(abs, scores), default=0) or 1.0)
+
+    def is_chance(self, score: float, classes: int) -> bool:
+        """Whether a score is what guessing among so many classes gets.
+
+        A loss above that may be an overfitted network's, which has learned something, so it does not count.
+
+        >>> error, loss = Metric("final", "error"), Metric("final", "loss")
+        >>> error.is_chance(0.897, 10), loss.is_chance(2.303, 10), loss.is_chance(3.0, 10)
+        (True, True, False)
+        """
+        if self.is_error:
+            return score >= (1 - _NEAR_CHANCE) * (1 - 1 / classes)
+        is_loss = self.lower_is_better and self.tag.endswith("/loss")
+        return is_loss and math.isclose(score, math.log(classes), rel_tol=_NEAR_CHANCE)
 
     def with_margin(self, asked: float | None, best: float) -> "Metric":
         """The margin is by default one point of error, or else about 1% of the best score.

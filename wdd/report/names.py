@@ -44,7 +44,7 @@ def name_methods(methods: list[Method], chosen: Mapping[str, str]) -> None:
 
 
 def _title(method: Method) -> str | None:
-    """A name that the user gave is kept. One that is only a shipped config's gives way to what was run."""
+    """A name such as "AdamW" in place of a shipped config's. None if the user named the method."""
     if not _shipped_names().issuperset(method.names):
         return None
     if method.rule is None:

@@ -84,7 +84,7 @@ def _replace(out: Path, files: dict[str, bytes]) -> None:
         )
         for name in earlier.keys() - files.keys():
             (out / name).unlink()
-        # The manifest goes first and lists both reports' files, so that it is right wherever a kill falls.
+        # The manifest goes first and lists both reports' files, so it stays right if this is killed.
         lines = [*earlier.values(), *(_manifest_line(name, content) for name, content in files.items())]
         for name, content in {_MANIFEST: "\n".join(lines).encode(), **files}.items():
             with replacing(out / name) as file:
@@ -99,7 +99,7 @@ def _earlier_report(out: Path) -> dict[str, str]:
     contents = {
         path.name: path.read_bytes() for path in out.iterdir() if path.name in names and path.is_file()
     }
-    # A format 1 manifest has names and no digests. It is believed for as long as its page is there.
+    # wdd 0.1.0 listed names without digests. Its list is trusted as long as the page is still a report.
     is_format_1 = PAGE in listed and b": wdd report</title>" in contents.get(PAGE, b"")
     lines = {name: _manifest_line(name, content) for name, content in contents.items()}
     return {name: line for name, line in lines.items() if line in listed or is_format_1}

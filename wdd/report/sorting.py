@@ -40,7 +40,11 @@ class Comparable(NamedTuple):
 
 
 def find_axes(entries: list[Entry]) -> list[str]:
-    """lr, λ, and the numbers that vary under one name: any in a sweep's plan, otherwise the optimizer's."""
+    """The flags that methods are tuned on.
+
+    They are lr, λ, and each number that varies among runs of the same name, if a sweep's grid varies it or it
+    is an argument of the optimizer.
+    """
     varied = {
         flag
         for own in group(entries, lambda entry: entry.name).values()
@@ -67,11 +71,11 @@ def comparable_sets(entries: list[Entry], axes: list[str]) -> Iterator[Comparabl
 
 
 def _conditions(entries: list[Entry], axes: list[str]) -> list[str]:
-    """The settings whose values each make an experiment. All other differences make methods.
+    """The flags that split a study into experiments, one for each value. Other differences make methods.
 
-    A condition varies under a name, and has a value that all names share: a second network for every arm,
-    or a second launch with more epochs. What a grid varies for only some arms, or for the only one, is no
-    condition: comparing its values is the point of that grid.
+    Such a flag varies within an arm (the runs of one name), and has a value that every arm was run at: a
+    second network for every arm, or a second launch with more epochs. A flag that a grid varies for only some
+    arms, or for the only one, does not split the study: comparing its values is the point of that grid.
     """
     arms = list(group(entries, lambda entry: entry.name).values())
     values = [_values(arm) for arm in arms]
@@ -92,7 +96,7 @@ def _origins(entries: list[Entry]) -> dict[Entry, _Origin]:
     facts = {entry: _facts(entry.ending) for entry in entries if entry.ending}
     versions = group({fact for own in facts.values() for fact in own.items()}, lambda fact: fact[0])
     contested = {name for name, seen in versions.items() if len(seen) > 1}
-    # A run that was done again since format 1 may have been done again because its code was edited.
+    # If a run with no record of its code was repeated later, the reason may have been an edit to that code.
     for repeats in group(facts, run_key).values():
         codes = [entry.ending.code for entry in repeats if entry.ending]
         if None in codes:
@@ -116,7 +120,7 @@ def _facts(ending: Ending) -> dict[str, str]:
         "metric": ending.metric.of_task,
     }
     if ending.old_mathematics or ending.code is not None:
-        facts[_MATHEMATICS] = "format 1" if ending.old_mathematics else "current"
+        facts[_MATHEMATICS] = "as in 0.1.0" if ending.old_mathematics else "current"
     return facts
 
 

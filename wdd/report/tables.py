@@ -129,7 +129,7 @@ def _separability(analysis: Analysis) -> Table:
     slopes = [each.slope for each in found]
     columns = [
         Column("Method", "text", [each.plane.method.title for each in found]),
-        Column("Axes", "text", [f"{symbol(each.plane.x)} and {symbol(each.plane.y)}" for each in found]),
+        Column("Settings", "text", [f"{symbol(each.plane.x)} and {symbol(each.plane.y)}" for each in found]),
         Column(_in_units("Lost", metric), "number", [metric.gap(each.loss.mean) for each in found]),
         Column("95% interval", "number", [metric.span(each.loss.interval()) for each in found]),
         Column("Slope", "number", [signed(slope.mean) for slope in slopes]),
@@ -149,9 +149,9 @@ def _separability(analysis: Analysis) -> Table:
         ),
     ]
     introduction = (
-        f"“Lost” is the {metric.name} given up by tuning one axis and then the other, rather than "
-        "searching the grid. The slope is 0 if the best value on one axis ignores the other, and −1 if only "
-        "their product matters."
+        f"“Lost” is how much higher the {metric.name} is after tuning one setting and then the other than "
+        "after trying every pair. “Slope” is how the best value of the second moves with the first, on log "
+        "scales: 0 if it stays where it is, and −1 if only their product matters."
     )
     return Table("separability", "Can the settings be tuned one at a time?", introduction, columns)
 

@@ -45,13 +45,15 @@ class Scores:
     Attributes:
         values: The runs' scores.
         diverged: Which runs diverged.
-        guides: For each seed, the mean guide of the seeds that choose its cell.
-        overall: In every row, the mean ranking over all seeds.
+        at_chance: Which runs finished with the score that guessing gets.
+        guides: What each seed's cell is chosen by: the mean `Run.guide` of some other seeds.
+        overall: The mean `Run.ranking` of all seeds, repeated in every row so that it can replace `guides`.
     """
 
     cells: list[Cell]
     values: np.ndarray
     diverged: np.ndarray
+    at_chance: np.ndarray
     guides: np.ndarray
     overall: np.ndarray
 
@@ -59,14 +61,14 @@ class Scores:
     def of(cls, cells: list[Cell], seeds: list[int]) -> "Scores":
         cells = [cell for cell in cells if cell.runs.keys() >= set(seeds)]
         runs = [[cell.runs[seed] for cell in cells] for seed in seeds]
-        values, diverged, rankings, guides = (
+        values, diverged, at_chance, rankings, guides = (
             np.array([[getattr(run, name) for run in row] for row in runs])
-            for name in ("score", "diverged", "ranking", "guide")
+            for name in ("score", "diverged", "at_chance", "ranking", "guide")
         )
         # A cell at which every choosing seed diverged is never chosen, nor tuned from.
         others = np.where(other_seeds(diverged) == 1, np.inf, other_seeds(guides))
         overall = np.where(diverged.all(axis=0), np.inf, rankings.mean(axis=0))
-        return cls(cells, values, diverged, others, np.broadcast_to(overall, guides.shape))
+        return cls(cells, values, diverged, at_chance, others, np.broadcast_to(overall, guides.shape))
 
     @property
     def chosen(self) -> tuple[np.ndarray, np.ndarray]:
@@ -101,7 +103,7 @@ def paired_scores(*groups: list[Cell]) -> list[Scores]:
 
 
 def _fullest_seeds(groups: Sequence[list[Cell]]) -> list[int]:
-    """The seeds, two or more if possible, whose complete cells hold the most runs."""
+    """The seeds to compare on: two or more if possible, and with the most runs in cells that have all."""
     shared = set.intersection(*({seed for cell in cells for seed in cell.runs} for cells in groups))
     tally = Counter(seed for cells in groups for cell in cells for seed in cell.runs if seed in shared)
     order = sorted(tally, key=lambda seed: (-tally[seed], seed))

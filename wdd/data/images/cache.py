@@ -93,7 +93,7 @@ def _checksum(path: Path) -> int:
 
 def _write(entry: Path, decoded: Decoded) -> None:
     pixels = entry.with_name(f"{decoded.fingerprint}.pt")
-    # A folder has one file of pixels, so reading any entry beside it checks that file for damage.
+    # Keep the pixels that are there if they are the same and undamaged, which reading any entry checks.
     other = next(entry.parent.glob("*.json"), None)
     if not (pixels.exists() and other and _read(other)):
         for outdated in entry.parent.iterdir():

@@ -6,9 +6,9 @@ from wdd.data.images.sources.source import RawData
 from wdd.data.images.split import Split
 from wdd.errors import require
 
-# Of 256. Values of up to 12 bits, saved in a 16-bit file, span no more than this.
+# Images that span fewer of the 256 shades count as blank. 12-bit values in a 16-bit file do.
 _FEWEST_SHADES = 16
-# Real data sets have a few duplicates, which can be most of a class of fewer images than this.
+# Real data sets have a few duplicates, so fewer than this are allowed even if they are most of a class.
 _FEWEST_COPIES = 5
 _WHY_BLANK = (
     "Usual causes are values of 8 or 12 bits in a 16-bit file, and white drawings on a transparent ground, "
@@ -50,11 +50,12 @@ def check_pixels(train: Split, test: Split, classes: list[str], subject: str) ->
     require(
         copied is None, f"{subject}: most training images of the class {copied!r} are in another class too."
     )
-    return [f"blank images: {blank:,}"] * (blank > 0) + [overlap] * bool(is_repeated.any())
+    notes = [f"blank images: {blank:,}"] if blank else []
+    return [*notes, overlap] if is_repeated.any() else notes
 
 
 def _count_blank(split: Split, classes: list[str], subject: str) -> int:
-    """A blank image is all of one shade of grey. No class may consist mostly of them."""
+    """Count the images that are all one shade of grey. Refuse a split or class that is mostly blank."""
     values, labels = split.images.numpy().reshape(len(split), -1), split.labels.numpy()
     darkest, lightest = values.min(axis=1), values.max(axis=1)
     # Each class's typical range, so that a few sound images do not hide that the rest are blank.

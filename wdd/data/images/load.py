@@ -102,6 +102,7 @@ def load_images(settings: ImageSettings, facts: Mapping[str, Any] | None = None)
 
 
 def _hold_out(train: Split, size: int) -> np.ndarray:
+    """Mark the validation images. Every class keeps at least one image to train on."""
     if size == 0:
         return np.zeros(len(train), dtype=bool)
     labels = train.labels.numpy()

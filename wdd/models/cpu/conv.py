@@ -29,7 +29,7 @@ class _ShortCutConv(nn.Conv2d):
     """Runs `_short_cut` on a CPU, and torch's convolution elsewhere or once its settings are edited."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102, TorchScript skips only a branch on this alone
+        if not torch.jit.is_scripting():  # noqa: SIM102, TorchScript needs this test in an `if` of its own
             if is_cpu_batch(input, ndim=4) and is_plain(self):
                 return self._short_cut(input)
         return self._conv_forward(input, self.weight, self.bias)

@@ -9,7 +9,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-_SUM = 0
+_SUM = 0  # a mode of `embedding_bag`
 
 
 class Mixer:

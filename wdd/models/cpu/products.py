@@ -17,7 +17,7 @@ _NATIVE_BFLOAT16 = _X86_ONEDNN and torch.cpu._is_avx512_bf16_supported()
 
 
 def is_cpu_batch(input: Tensor, ndim: int) -> bool:
-    """False also under a tracer, which would keep one shape's short cut for every shape."""
+    """Whether it is a dense CPU tensor. False while tracing, which would fix one kernel for all shapes."""
     is_dense = isinstance(input, Tensor) and input.layout == torch.strided and not input.is_nested
     return is_dense and input.is_cpu and not torch.jit.is_tracing() and input.ndim == ndim
 
@@ -67,7 +67,7 @@ def dense_matrix(kernel: Tensor, height: int, width: int, stride: int) -> Tensor
 
 
 def convolve_across_batch(maps: Tensor, kernel: Tensor, stride: int, stack: int) -> Tensor:
-    """Convolve with up to `stack` images as an innermost axis: oneDNN then skips the other two's padding."""
+    """Convolve in 3-D, with up to `stack` images as the last axis, so that oneDNN skips the padding."""
     stacks = maps.unflatten(0, (-1, gcd(len(maps), stack))).movedim(1, 3).contiguous()
     output = F.conv3d(stacks.movedim(4, 1), nchw(kernel)[..., None], None, (stride, stride, 1), (1, 1, 0))
     return output.permute(0, 4, 2, 3, 1).contiguous().flatten(0, 1)

@@ -30,7 +30,7 @@ class FusedStemResNet18(ResNet18):
     """Runs its stem as `fused_stem` in float32. In bfloat16 the stock layers are as quick."""
 
     def stem(self, images: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # TorchScript skips only a branch on this alone
+        if not torch.jit.is_scripting():  # TorchScript needs this test in an `if` of its own
             layers = self.conv1, self.bn1, self.maxpool
             if (
                 is_cpu_batch(images, ndim=4)
@@ -102,6 +102,7 @@ class _PoolWithStatistics(torch.autograd.Function):
     def backward(
         ctx: Any, by_pooled: Tensor, by_mean: Tensor, by_variance: Tensor, _: None
     ) -> tuple[Any, ...]:
+        # `by_x` is the loss's gradient with respect to the output x.
         filters, mean, *saved = ctx.saved_tensors
         count = len(saved) // 3
         chunks, maps, places = saved[:count], saved[count : 2 * count], saved[2 * count :]

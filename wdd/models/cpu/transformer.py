@@ -17,7 +17,7 @@ class TokenLinear(nn.Linear):
     """Multiplies a float32 batch of (sequences, tokens, features) with oneDNN."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102, TorchScript skips only a branch on this alone
+        if not torch.jit.is_scripting():  # noqa: SIM102, TorchScript needs this test in an `if` of its own
             if (
                 is_cpu_batch(input, ndim=3)
                 and onednn_dtype(input) == torch.float32

@@ -22,15 +22,15 @@ _MOST_METHODS = 12
 _WIDTHS = (3, 30)
 _CAPTIONS = {
     "answer": "Scores are means, with bars from the lowest seed to the highest. Gaps have 95% intervals",
-    "figure1a": "Figure 1a. The effective decay factor that the runs logged: the share of each weight that "
-    "a step removes, over that step's lr.",
+    "figure1a": "Figure 1a. The effective decay factor that the runs logged: the share d of each weight that "
+    "a step removes, divided by that step's learning rate.",
     "figure1b": "Figure 1b. Scores along a log axis: means, with bars from the lowest seed to the highest. "
-    "Any other axis is held at each method's best.",
+    "Any other setting is held at each method's best.",
     "figure2": "Figure 2. Scores during training: means, in a band from the lowest seed to the highest.",
-    "figure3": "Figure 3. Mean scores on log axes, interpolated between cells. No colour is better or worse "
-    "than the cells around it.",
-    "figure4": "Figure 4. Mean scores, cell by cell. A number in brackets awaits more seeds; 2/5 means that "
-    "two seeds of five diverged.",
+    "figure3": "Figure 3. Mean scores on log axes, interpolated between the settings that were run. No "
+    "point is shown as better or worse than all the settings around it.",
+    "figure4": "Figure 4. The mean score at each setting. A number in brackets awaits more seeds; 2/5 "
+    "means that two seeds of five diverged.",
 }
 
 
@@ -96,7 +96,7 @@ def require_width(width: float | None) -> None:
 
 
 def _legible(analysis: Analysis, width: float | None) -> tuple[Experiment, str]:
-    """The experiment with no more methods than a figure can tell apart, and a caption's words for that."""
+    """The experiment with no more methods than a figure can tell apart, and a sentence if any were cut."""
     require_width(width)
     experiment = analysis.experiment
     if len(experiment.methods) <= _MOST_METHODS:

@@ -21,7 +21,7 @@ from wdd.decay.rules import RULES
 from wdd.palette import COLOURS
 from wdd.report.grid import Method
 
-# Each of these gives way to the user's own matplotlib style. Font sizes follow the user's `font.size`.
+# The user's own matplotlib style overrides these. Font sizes follow the user's `font.size`.
 _DEFAULTS: dict[Any, Any] = {
     "axes.axisbelow": True,
     "axes.labelsize": "small",
@@ -42,8 +42,8 @@ _DEFAULTS: dict[Any, Any] = {
     "xtick.labelsize": "small",
     "ytick.labelsize": "small",
 }
-# These do not. Users' names must not reach LaTeX, cropping would change the width, and the same runs should
-# give the same bytes.
+# These override it. Users' names must not reach LaTeX, cropping would change the width, and the same runs
+# should give the same bytes.
 _FIXED: dict[Any, Any] = {
     "figure.autolayout": False,
     "figure.constrained_layout.use": False,

@@ -88,7 +88,7 @@ def score_curves(experiment: Experiment, runs: Runs, width: float | None) -> Pic
     for axes, rank in zip(figure.axes, ranks, strict=True):
         # A method with one setting is what the others are measured against, so it is in every panel.
         cells = {
-            method: row[rank * (len(row) > 1)]
+            method: row[rank if len(row) > 1 else 0]
             for method, row in rows.items()
             if rank < len(row) or len(row) == 1
         }

@@ -48,7 +48,7 @@ class Source(NamedTuple):
     """A source that is found but unread.
 
     Attributes:
-        states: Those of every file that `read` depends on.
+        states: The size and times of every file that `read` depends on.
         ignored: The paths beside them that a user might expect to be read, and that are not.
     """
 
