@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from tests.running import REPOSITORY, fit, wdd
+from tests.running import REPOSITORY, fit, sweep_in_this_process, wdd
 from wdd import load_runs, report
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -23,6 +23,7 @@ class Root(wdd.Rule):
 
 def test_a_schedule_and_a_rule_of_your_own_get_scipys_paired_interval(monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
+    sweep_in_this_process(monkeypatch)
     Path("roots.py").write_text(RULE.format(power=0.5))
     files = ["adamw.yaml", str(REPOSITORY / "tests" / "tiny.yaml")]
     arms = {
@@ -61,3 +62,17 @@ def test_fits_from_before_and_after_a_fix_to_a_rule_are_both_reported():
     assert cells["error"].tolist() == pytest.approx(runs.summary["final_test_loss"].tolist())
     assert cells["experiment"].str.contains("mending.py").all()
     assert cells["experiment"].is_unique
+
+
+@pytest.mark.parametrize("metric", ["final", "test/loss"])
+def test_fits_whose_weights_decay_erased_are_not_judged(metric):
+    for share in (0.98, 0.99):
+        fit(
+            f"runs/{share}",
+            "--name",
+            f"w{share}",
+            "--optimizer.decay=absolute",
+            f"--optimizer.weight_decay={share}",
+        )
+    said = report.conclusions(load_runs("runs"), baseline="w0.98", metric=metric)
+    assert "neither does better than guessing" in said
