@@ -21,7 +21,9 @@ from tests.running import (
     save_files_of,
     wdd,
 )
+from wdd.config.groups import forecasts
 from wdd.data import Place, load_data
+from wdd.tasks.scheduler import RunScheduler
 from wdd.training.optimizers import build_optimizer
 
 PLAIN = ["--model.network_args.dropout", 0, "--trainer.precision", 64, "--optimizer.decay", "decoupled"]
@@ -120,6 +122,28 @@ def test_an_idea_is_its_equation_and_resumes_exactly(arguments, reference):
     assert wdd("fit", "--run_dir", "run", "--model.network", "tests.networks.tiny") == 0
     assert_same_run("run", folder)
     assert result(fit("again", "-c", "run/config.yaml"))["identity"] == result(folder)["identity"]
+
+
+@pytest.mark.parametrize(
+    ("main", "group", "last"),
+    [
+        # This group takes every decayed weight, and leaves the main group only exempt ones.
+        (0.04, "{match: ['0.weight', '5.weight'], weight_decay: 0.02}", 0.2),
+        (0.04, "{match: '5.*', weight_decay: 0.02}", 0.2),
+        (0, "{match: '5.*'}", 0.4),
+        (0, "{match: '5.*', optimizer: wdd.SGD}", 0.4),
+        (0, "{match: '5.*', weight_decay: 0}", 0),
+        (0, "{match: '5.*', optimizer: wdd.SGD, optimizer.weight_decay: 0}", 0),
+    ],
+)
+def test_a_run_and_its_forecast_agree_on_where_a_groups_decay_ends(main, group, last):
+    ramp = ["--optimizer.weight_decay", main, "--decay_schedule", "{shape: linear, final: 0.4}"]
+    config = config_of(*TINY, *ramp, "--groups.own", group, "--model.decay_biases_and_norms", "false")
+    optimizer = build_optimizer(config, networks.tiny(10))
+    RunScheduler(optimizer, config.schedule, config.decay_schedule, 5, STEPS).step(STEPS)
+    ends = {group["name"]: group["weight_decay"] for group in optimizer.param_groups}
+    predicted = forecasts(config, config.trainer.length(5))["own"].decay_schedule.final
+    assert (ends["own"], predicted, ends["exempt"]) == pytest.approx((last, last, 0))
 
 
 def test_a_group_with_its_own_optimizer_inherits_what_it_does_not_set_and_resumes():

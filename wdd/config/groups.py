@@ -41,12 +41,13 @@ def group_settings(config: RunConfig) -> dict[str, GroupSetting]:
         optimizer = _with_rule_of(main, group.optimizer) if group.optimizer else main
         lr = optimizer.lr if "lr" in (optimizer.inner or optimizer).arguments else main.lr
         weight_decay = optimizer.weight_decay if "weight_decay" in optimizer.arguments else main.weight_decay
+        set_in_optimizer = group.optimizer and group.optimizer.arguments.get("weight_decay")
         settings[name] = GroupSetting(
             optimizer,
             lr and lr * group.lr_scale,
             weight_decay if group.weight_decay is None else group.weight_decay,
             f"groups.{name}",
-            exempt=group.weight_decay == 0,
+            exempt=0 in (group.weight_decay, set_in_optimizer),
         )
     return settings
 

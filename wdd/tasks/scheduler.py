@@ -57,7 +57,8 @@ def _decay_of_each_group(optimizer: Optimizer, schedule: DecaySchedule) -> list[
         all("weight_decay" in group for group in groups),
         f"--decay_schedule: {type(optimizer).__name__} has no weight_decay to move; wrap it in wdd.Decayed",
     )
-    main = groups[0].get("main_weight_decay", groups[0]["weight_decay"])
+    noted = (group["main_weight_decay"] for group in groups if "main_weight_decay" in group)
+    main = next(noted, groups[0]["weight_decay"])
     return [
         (group["weight_decay"], schedule.for_group(group["weight_decay"], main, _is_exempt(group)))
         for group in groups
