@@ -78,11 +78,11 @@ class Console(Callback):
             if self._epochs.length.counts_steps
             else f"epoch {row['epoch'] + 1}"
         )
-        values = [place, f"loss {row['train/loss']:.3f}"]
+        values = [place, f"train loss {row['train/loss']:.3f}"]
         if f"test/{metric}" in row:
             values.append(f"test {metric} {score_text(metric, row[f'test/{metric}'])}")
         if "decay/effective" in row:
-            values.append(f"factor {row['decay/effective']:.3g}")
+            values.append(f"decay factor {number(row['decay/effective'])}")
         status = "  ".join(values)
         self._bar.update(self._row, description=status)
         ends = trainer.global_step == self._total_steps
