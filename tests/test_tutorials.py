@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from tensorboard.program import TensorBoard
 
-from tests.running import REPOSITORY, curves, metrics, result, wdd
+from tests.running import REPOSITORY, curves, metrics, result, sweep_in_this_process, wdd
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -105,12 +105,16 @@ def test_check_the_decay_in_my_own_project(capsys):
     assert f"kept {(1 - 1e-3 * 0.1) ** 2000:.2%}" in after
 
 
-def test_take_my_own_rule_to_a_verdict_and_a_figure(capsys):
+def test_take_my_own_rule_to_a_verdict_and_a_figure(capsys, monkeypatch):
     def adapt(text):
         if text.startswith("wdd sweep"):
             return f"{text} --trainer.check_val_every_n_epoch 20"
+        if text == "wdd report lightning_logs/idea":  # the report for print draws them
+            return f"{text} --figures 0"
         return text.replace("[0.1, 1, 3, 10]", "[1, 10]").replace("[0, 1, 2, 3, 4]", "[0, 1, 2]")
 
+    sweep_in_this_process(monkeypatch)
+    monkeypatch.setattr("gc.collect", lambda: 0)  # after each run, it would walk all of pytest's objects
     explained, _, swept, *_ = follow("own-rule.md", capsys, adapt)
     assert re.search(r"^decoupled .* 53\.\d+%", explained, re.M)
     assert result("lightning_logs/small/version_0")["final_test_metric"] == pytest.approx(0.05, abs=0.02)
