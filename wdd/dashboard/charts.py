@@ -44,6 +44,9 @@ CHARTS = (
         "Held-out score",
         (f"^(?=.*{_HELD_OUT}).*(error|(?<![a-z])acc(uracy)?(?![a-z]))", f"^(?=.*{_HELD_OUT}).*loss"),
     ),
+    Chart("Share of the weights that decay alone keeps", ("decay/kept$",), logarithmic=True),
+    Chart("Size of the decay ÷ size of the update", ("decay/to_update$",), logarithmic=True),
+    Chart("Gradient norm of the loss alone", ("grad_norm/loss$",), logarithmic=True),
 )
 
 
