@@ -101,20 +101,25 @@ def test_a_diverged_or_barely_started_run_is_drawn(values):
     [
         ("train/loss train/error test/loss test/error layers/loss.weight/angle", "train/loss", "test/error"),
         ("train/loss test/loss grad_norm/loss/optimizer0", "train/loss", "test/loss"),
-        ("train/loss train/grad_norm/loss eval/loss eval/accuracy", "train/loss", "eval/accuracy"),
+        ("loss valLoss dev_loss/a", "loss", "dev_loss/a valLoss"),
+        (
+            "train/loss train/train_loss train/grad_norm/loss eval/loss eval/accuracy",
+            "train/loss",
+            "eval/accuracy",
+        ),
         ("Loss/train Loss/val loss_scale", "Loss/train", "Loss/val"),
         ("value_loss val_acc train_acc", "value_loss", "val_acc"),
     ],
 )
 def test_losses_and_scores_are_found_under_their_usual_names(logged, training, held_out):
     shown = {chart.title: chart.tags(logged.split()) for chart in CHARTS}
-    assert (shown["Training loss"], shown["Held-out score"]) == ([training], [held_out])
+    assert (shown["Training loss"], shown["Held-out score"]) == ([training], held_out.split())
 
 
 def test_the_tab_appears_only_for_monitored_runs(tmp_path):
     write(tmp_path / "other", loss=1.0, lr=0.1)
     assert not plugin_for(tmp_path).is_active()
-    write(tmp_path / "mine", **{"run-decay/effective": 2026.25, "loss": 0.125})
+    write(tmp_path / "mine", **{"conv_layers/decay/effective": 2026.25, "loss": 0.125})
     assert plugin_for(tmp_path).is_active()
     shown = page(tmp_path)
     assert names(shown) == [["mine"]]
@@ -138,3 +143,20 @@ def test_users_names_stay_text(tmp_path):
     shown = page(tmp_path)
     assert names(shown) == [[name]]
     assert "&lt;script&gt;$loss^$" in shown and shown.count("<img") == 2
+
+
+def test_a_resumed_run_replaces_the_steps_that_it_repeats(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("wdd.dashboard.page.svg_of", lambda curves, _: drawn.extend(curves) or b"")
+    with SummaryWriter(tmp_path) as writer:
+        for step, value in [(0, 1), (10, 2), (20, 3), (30, 4), (10, 5), (20, math.nan)]:
+            writer.add_scalar("decay/effective", value, step)
+    page(tmp_path)
+    assert [(curve.steps, curve.values) for curve in drawn] == [((0, 10, 20), (1, 5, math.nan))]
+
+
+def test_without_matplotlib_the_tab_says_what_it_needs(tmp_path, monkeypatch):
+    for module in ("wdd.dashboard.page", "wdd.dashboard.drawing"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert page(tmp_path).startswith("This tab needs matplotlib")

@@ -113,7 +113,9 @@ def test_an_optimizer_that_would_undo_the_shrink_gets_only_l2(inner):
     with pytest.raises(ValueError, match="rebuilds the weights"):
         wdd.Decayed(inner(matrices(model)), weight_decay=0.1)
     assert torch.equal(torch.get_rng_state(), random_state)
-    wdd.Decayed(inner(matrices(model)), weight_decay=0.1, decay="l2")
+    optimizer = wdd.Decayed(inner(matrices(model)), weight_decay=0.1, decay="l2")
+    with pytest.raises(ValueError, match="rebuilds the weights"):
+        optimizer.add_param_group({"params": [torch.ones(2, requires_grad=True)], "decay": "absolute"})
 
 
 def sharpness_aware(params):

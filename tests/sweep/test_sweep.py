@@ -62,6 +62,8 @@ def ended(sweep=SWEEP):
         ("strong_decay", 540),
         ("demo", 18),
         ("reduced", 36),
+        ("full_length", 6),
+        ("full_length_strong", 2),
     ],
 )
 def test_each_shipped_study_plans(study, runs):

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 _LENGTHS_APART = 4
 _MONITORED = re.compile(r"(decay/effective|weight_norm/total)$")
-_HELD_OUT = r"(?<![a-z])(test|val|valid|validation|eval)(?![a-z])"
+_HELD_OUT = r"(?<![a-z])(test|val|valid|validation|eval|dev)((?![a-z])|loss|acc|error)"
+# Hugging Face's Trainer logs the whole run's mean as train/train_loss, which would look like a late rise.
+_NOT_TRAINING_LOSS = f"{_HELD_OUT}|grad_norm/|loss_scale|train/train_loss$"
+_OF_ONE_LAYER = re.compile(r"(?<![a-z_])layers/")
 
 
 class Chart(NamedTuple):
@@ -37,7 +40,7 @@ CHARTS = (
         logarithmic=True,
         beside="theorem1/bound$",
     ),
-    Chart("Training loss", (f"^(?!.*({_HELD_OUT}|grad_norm/|loss_scale)).*loss",), logarithmic=True),
+    Chart("Training loss", (f"^(?!.*({_NOT_TRAINING_LOSS})).*loss",), logarithmic=True),
     Chart("Learning rate", ("(?<![a-z])lr$",)),
     Chart("Norm of the weights", ("weight_norm/total$",)),
     Chart(
@@ -76,4 +79,4 @@ def by_length(runs: Iterable[Run]) -> list[list[Run]]:
 
 
 def _matching(pattern: str, tags: Iterable[str]) -> list[str]:
-    return sorted(tag for tag in tags if "layers/" not in tag and re.search(pattern, tag, re.IGNORECASE))
+    return sorted(tag for tag in tags if re.search(pattern, tag, re.I) and not _OF_ONE_LAYER.search(tag))

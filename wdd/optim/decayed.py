@@ -113,6 +113,8 @@ class Decayed(DecayOptimizer):
         """Add a group to both optimizers. Its `weight_decay`, like its other decay options, is this one's."""
         options = {key: param_group.get(key, default) for key, default in self._options.items()}
         self._check_added(param_group)
+        if not as_rule(options["decay"]).in_gradient:
+            require_lasting_shrink(self.optimizer, self.param_groups[-1])
         inner = {key: value for key, value in param_group.items() if key not in options}
         self.optimizer.add_param_group(inner | {"weight_decay": 0.0})
         self._adopt(self.param_groups[-1], options)

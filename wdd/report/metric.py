@@ -88,9 +88,12 @@ class Metric:
         >>> error, loss = Metric("final", "error"), Metric("final", "loss")
         >>> error.is_chance(0.897, 10), loss.is_chance(2.303, 10), loss.is_chance(3.0, 10)
         (True, True, False)
+        >>> error.is_chance(0.9985, 1000), error.is_chance(0.9895, 1000)
+        (True, False)
         """
         if self.is_error:
-            return score >= (1 - _NEAR_CHANCE) * (1 - 1 / classes)
+            # Among many classes, an error near that of guessing can still be many times its accuracy.
+            return score >= (1 - _NEAR_CHANCE) * (1 - 1 / classes) and 1 - score <= 2 / classes
         is_loss = self.lower_is_better and self.tag.endswith("/loss")
         return is_loss and math.isclose(score, math.log(classes), rel_tol=_NEAR_CHANCE)
 
