@@ -1,5 +1,6 @@
 """The README's commands and snippets run, and the manual's examples and links hold."""
 
+import math
 import re
 import shlex
 from pathlib import Path
@@ -58,9 +59,14 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_runs_show_the_explosion():
-    flat, exploding = (
-        [value for _, value in curves(REPOSITORY / "lightning_logs" / "reference" / name)["decay/effective"]]
-        for name in ("adamw", "adamw_fwd")
-    )
-    assert flat == pytest.approx([0.01] * len(flat))
-    assert (exploding[0], exploding[-1]) == pytest.approx((0.01, 40.53), rel=1e-3)
+    runs = [curves(REPOSITORY / "lightning_logs" / "reference" / name) for name in ("adamw", "adamw_fwd")]
+
+    def both(tag):
+        return ([value for _, value in run[tag]] for run in runs)
+
+    flat, exploding = both("decay/effective")
+    assert flat == pytest.approx([0.5] * len(flat))
+    assert (exploding[0], exploding[-1]) == pytest.approx((0.5, 0.5 / math.sin(math.pi / 200) ** 2))
+    falling, climbing = both("train/loss")
+    assert len(falling) == len(climbing) == 100
+    assert falling[-1] < min(climbing) < climbing[-1] / 50

@@ -64,11 +64,14 @@ def ended(sweep=SWEEP):
         ("reduced", 36),
         ("full_length", 6),
         ("full_length_strong", 2),
+        ("text", 54),
     ],
 )
 def test_each_shipped_study_plans(study, runs):
-    digits = ["--data.source=digits", "--data.train_size=null", "--data.test_size=null"]
-    assert len(planned(f"{study}.yaml", *digits)) == runs
+    Path("play.txt").write_text("To be, or not to be, that is the question.\n" * 100)
+    source = "play.txt" if study == "text" else "digits"
+    offline = [f"--data.source={source}", "--data.train_size=null"]
+    assert len(planned(f"{study}.yaml", *offline, "--data.test_size=100")) == runs
 
 
 def test_the_papers_grids_are_powers_of_two():
