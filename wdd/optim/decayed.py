@@ -111,7 +111,7 @@ class Decayed(DecayOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group to both optimizers. Its `weight_decay`, like its other decay options, is this one's."""
-        options = {key: param_group.get(key, default) for key, default in self._options.items()}
+        options: Group = {key: param_group.get(key, default) for key, default in self._options.items()}
         self._check_added(param_group)
         if not as_rule(options["decay"]).in_gradient:
             require_lasting_shrink(self.optimizer, self.param_groups[-1])
