@@ -116,7 +116,9 @@ def test_steps_repeat_exactly_and_unused_weights_get_zeros(pair):
 
 
 def test_bfloat16_autocast_is_as_close_as_torchvisions(pair):
-    images = torch.randn(MIN_BATCH, 3, 16, 16)
+    # On smaller images a strided convolution meets a 1×1 map, and torch's bfloat16 kernel then leaves part of
+    # the weight's gradient unwritten.
+    images = torch.randn(MIN_BATCH, 3, 32, 32)
     exact = step(pair()[1], images)
     with torch.autocast("cpu", torch.bfloat16):
         ours, theirs = (step(network, images) for network in pair())
