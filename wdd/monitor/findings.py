@@ -19,10 +19,8 @@ from wdd.monitor.reading import Decay, Measured
 
 EXPLOSION = 10  # d/lr is exploding once it is this many times its value at the highest lr
 WEAK, LONG_ENOUGH = 0.01, 1000  # too weak: it removes under this share in a run of at least this many steps
-ERASING_TIMESCALE, ERASED = (
-    100,
-    0.1,
-)  # too strong: 1/d is at most this many steps, and under this share is left
+# Too strong: 1/d is at most this many steps, and under this share is left.
+ERASING_TIMESCALE, ERASED = 100, 0.1
 
 _LEFT_OUT = "The tags that depend on the decay are left out."
 

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from wdd.errors import require
 from wdd.monitor.shards import local_part
-from wdd.optim.base import called_from
+from wdd.optim.base import called_from, params_of
 from wdd.optim.options import Group
 
 _TRAINERS = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
@@ -79,7 +79,7 @@ def has_stepped(optimizer: Optimizer) -> bool:
 
 def require_visible_weights(optimizer: Optimizer) -> None:
     """Refuse sharding that hands the optimizer pieces of the weights as if they were whole tensors."""
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = params_of(optimizer)
     is_flat = any(hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param") for param in params)
     require(not is_flat, hidden_weights("FullyShardedDataParallel"))
     is_deepspeeds = _home(optimizer).startswith("deepspeed.runtime.") or called_from("deepspeed.runtime.")

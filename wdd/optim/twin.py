@@ -117,9 +117,8 @@ def isolated() -> Iterator[None]:
     hooks = {name: torchs[name] for name in _GLOBAL_HOOKS}
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
-        torchs.update(
-            {name: {} for name in hooks}
-        )  # replaced, since the real step may be iterating over them
+        # Replaced and not cleared, since the real step may be iterating over them.
+        torchs.update({name: {} for name in hooks})
         with (
             # A device context slows every operation within it.
             nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"),

@@ -7,6 +7,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from wdd.decay.schedules import DecaySchedule, Schedule
 from wdd.errors import require
+from wdd.optim.groups import EXEMPT
 
 
 class RunScheduler(LRScheduler):
@@ -67,4 +68,4 @@ def _decay_of_each_group(optimizer: Optimizer, schedule: DecaySchedule) -> list[
 
 def _is_exempt(group: dict[str, Any]) -> bool:
     """`fit` marks its exempt groups, and `wdd.decay_groups` names its own."""
-    return bool(group.get("exempt")) or group.get("name") == "exempt"
+    return bool(group.get("exempt")) or group.get("name") == EXEMPT
